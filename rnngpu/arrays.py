@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
 from typing import Any, Protocol
@@ -38,6 +39,12 @@ class Kit(Protocol):
 
     def zero_rows(self, matrix: Array, keep: Array) -> Array:
         """A copy with zeros in the rows where `keep` is false."""
+
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        """Along the last axis."""
+
+    def diagonal_blocks(self, matrix: Array, count: int) -> Array:
+        """A dense matrix's blocks as a view, `[count, rows / count, columns / count]`."""
 
     def to_host(self, array: Array) -> HostArray:
         """May share memory. bfloat16 arrives as float32."""
@@ -84,6 +91,14 @@ class NumpyKit:
 
     def zero_rows(self, matrix: Array, keep: Array) -> Array:
         return self.xp.where(keep[:, None], matrix, matrix.dtype.type(0))
+
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        return self.xp.concatenate(arrays, -1)
+
+    def diagonal_blocks(self, matrix: Array, count: int) -> Array:
+        (rows, columns), (down, across) = (size // count for size in matrix.shape), matrix.strides
+        strides = (rows * down + columns * across, down, across)
+        return self.xp.lib.stride_tricks.as_strided(matrix, (count, rows, columns), strides)
 
     def to_host(self, array: Array) -> HostArray:
         return np.asarray(array)

@@ -13,7 +13,7 @@ from rnngpu.backends.combined import CombinedBackend
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.backends.triton.backend import TritonBackend
 from rnngpu.backends.triton.discovery import backend_for
-from rnngpu.dtypes import is_narrow, wide_dtype
+from rnngpu.dtypes import wide_dtype
 from rnngpu.engine import Route
 from rnngpu.selection import Selection, current_selection
 from rnngpu.selfcheck import check_route
@@ -89,7 +89,7 @@ def backends_for(kit: Kit, selection: Selection) -> Iterator[Backend | Unsupport
 def candidates(backend: Backend, request: Request) -> Candidates:
     dtype = wide_dtype(request.dtype) if backend.on_host else request.dtype
     tf32 = request.tf32 and dtype == "float32" and not backend.on_host
-    passes = build_passes(request.form, is_narrow(dtype))
+    passes = build_passes(request.form, dtype)
     programs = (passes.forward, passes.backward) if request.training else (passes.inference,)
     _, batch, directions, _, _, packed, _, single_step, features = request
     shared = (batch, directions, dtype, tf32, packed, single_step, features)

@@ -6,9 +6,11 @@ Nothing here validates. Inputs and outputs have one row a token; `Layout` says w
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from rnngpu.arrays import Array, Kit
+from rnngpu.assembly import assembled, joined_states, sliced_states, take_apart
 from rnngpu.backends.base import Backend, Job, Matmul, Plan, Window
 from rnngpu.dtypes import wide_dtype
 from rnngpu.timeline import Timeline
@@ -18,6 +20,9 @@ from rnngpu.trace.passes import Passes
 from rnngpu.trace.program import Program
 
 Parameters = Sequence[Mapping[str, Array]]  # one mapping for each direction
+
+THE_INPUT = "the input"  # beside the parameters' names, none of which holds a space
+NO_INPUTS: Mapping[str, Array] = MappingProxyType({})
 
 
 class Route(NamedTuple):
@@ -48,25 +53,36 @@ def forward(
     parameters: Parameters,
     x: Array,
     initial: Sequence[Array | None],
+    inputs: Mapping[str, Array] = NO_INPUTS,
 ) -> Outputs:
-    program = route.passes.inference if route.backward is None else route.passes.forward
-    parameters = _dense(kit, parameters, route.dtype)
+    """`inputs` are the cell's untrained ones, with ones and zeros for a random mask. A sequence
+    input is shaped like a state, and a step input like the output."""
+    passes = route.passes
+    program = passes.inference if route.backward is None else passes.forward
+    parameters = _placed(route, kit, parameters)
     x = kit.dense(x, route.dtype)
     if "active" in timeline.flags[0]:
         x = kit.zero_rows(x, timeline.flags[0]["active"])
     if route.forward.takes_input:
         program = with_input_product(program, x.shape[1]) or program
-    buffers = _allocate(route, kit, timeline, program, {INPUT: x})
+    buffers = {INPUT: x}
+    for name, buffer in passes.step_inputs.items():
+        buffers[buffer] = kit.dense(inputs[name], route.dtype)
+    _allocate(route, kit, timeline, program, buffers)
+    if not passes.has_plain_states:
+        initial = sliced_states(passes, initial, inputs)
     if program.input_product is None:
         products = _input_products(parameters, x, buffers["x"])
         route.backend.matmul(kit, products, route.dtype, route.tf32)
     job = _job(route, route.forward, program, kit, timeline, parameters, buffers, initial)
     route.backend.run(route.forward, job)
-    y = buffers["y"]
+    y, final = buffers["y"], _final_states(passes, job)
     if route.backward is None:
-        return Outputs(y, tuple(job.final), {})
+        return Outputs(y, final, {})
     saved = {name: buffer for name, buffer in buffers.items() if name != "y"}
-    return Outputs(y, tuple(job.final), saved)
+    for name in passes.sequence_inputs:
+        saved[f"sequence {name}"] = inputs[name]
+    return Outputs(y, final, saved)
 
 
 def backward(
@@ -79,10 +95,14 @@ def backward(
     d_final: Sequence[Array | None],
     wanted: Collection[str],
 ) -> Gradients:
-    """`wanted` names the parameters whose gradients are needed, and `x` for the input's."""
+    """`wanted` names the parameters whose gradients are needed, and maybe `THE_INPUT`."""
     assert route.backward is not None
-    program, dtype = route.passes.backward, route.dtype
-    parameters = _dense(kit, parameters, dtype)
+    passes, program, dtype = route.passes, route.passes.backward, route.dtype
+    matrices = [name for name, own in parameters[0].items() if name in wanted and own.ndim > 1]
+    parameters = _placed(route, kit, parameters)
+    if not passes.has_plain_states:
+        inputs = {name: saved[f"sequence {name}"] for name in passes.sequence_inputs}
+        d_final = sliced_states(passes, d_final, inputs)
     if d_y is None:
         width = len(parameters) * program.buffers["d_y"].width
         d_y = kit.zeros((timeline.layout.rows, width), dtype)
@@ -92,18 +112,21 @@ def backward(
     route.backend.run(route.backward, job)
 
     x = saved[INPUT]
-    d_x = kit.empty(tuple(x.shape), dtype) if "x" in wanted else None
+    d_x = kit.empty(tuple(x.shape), dtype) if THE_INPUT in wanted else None
+    for name, pieces in passes.assemblies.items():
+        matrices += [name] * any(piece.name in wanted for piece in pieces)
     d_parameters = [
         {
-            name: kit.empty(tuple(array.shape), dtype)
-            for name, array in own.items()
-            if name in wanted and array.ndim == 2
+            name: (kit.zeros if name in passes.accumulated else kit.empty)(own[name].shape, dtype)
+            for name in matrices
         }
         for own in parameters
     ]
-    products = _gradient_products(route.passes, parameters, buffers, d_parameters, d_x)
+    products = _gradient_products(passes, parameters, buffers, d_parameters, d_x)
     route.backend.matmul(kit, products, dtype, route.tf32)
-    vectors = [item for item in route.passes.vector_gradients.items() if item[0] in wanted]
+    for own in d_parameters if passes.assemblies else ():
+        take_apart(passes, kit, own)
+    vectors = [item for item in passes.vector_gradients.items() if item[0] in wanted]
     if vectors and job.sums is not None:
         sums = job.sums if timeline.layout.batch == 1 else job.sums.sum(1)
         totals = kit.dense(sums, dtype).ravel()
@@ -111,7 +134,7 @@ def backward(
             first = direction * program.sums_width
             for name, columns in vectors:
                 own[name] = totals[first + columns.start : first + columns.stop]
-    return Gradients(d_parameters, d_x, tuple(job.final))
+    return Gradients(d_parameters, d_x, _final_states(passes, job))
 
 
 def _input_products(parameters: Parameters, x: Array, out: Array) -> list[Matmul]:
@@ -155,6 +178,7 @@ def _gradient_products(
                 window(operand, direction, weights.columns),
                 Window(d_own[weights.name], weights.first_row, weights.rows, 0, weights.columns),
                 transpose_a=True,
+                accumulate=weights.name in passes.accumulated,
             )
             for weights, gradient, operand in passes.weight_gradients
             if weights.name in d_own
@@ -162,8 +186,17 @@ def _gradient_products(
     return products
 
 
-def _dense(kit: Kit, parameters: Parameters, dtype: str) -> Parameters:
-    return [{name: kit.dense(array, dtype) for name, array in own.items()} for own in parameters]
+def _placed(route: Route, kit: Kit, parameters: Parameters) -> Parameters:
+    """Dense, and with the assembled matrices."""
+    dtype, passes = route.dtype, route.passes
+    dense = [{name: kit.dense(array, dtype) for name, array in own.items()} for own in parameters]
+    return [assembled(passes, kit, own, dtype) for own in dense] if passes.assemblies else dense
+
+
+def _final_states(passes: Passes, job: Job) -> tuple[Array, ...]:
+    return (
+        tuple(job.final) if passes.has_plain_states else joined_states(passes, job.kit, job.final)
+    )
 
 
 def _allocate(

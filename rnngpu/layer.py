@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rnngpu import engine
 from rnngpu.arrays import HOST, Array, Kit
 from rnngpu.dispatch import Request, route_for
-from rnngpu.engine import Gradients, Outputs, Parameters, Route
+from rnngpu.engine import NO_INPUTS, Gradients, Outputs, Parameters, Route
 from rnngpu.timeline import Timeline, moved_timeline
 from rnngpu.trace.cell import Cell
 from rnngpu.trace.step import Form
@@ -26,10 +26,11 @@ def request_for(
     dtype: str,
     tf32: bool,
     training: bool,
+    all_states: bool = False,
 ) -> Request:
-    """`absent` names the cell's biases that the caller does not have."""
+    """`absent` names the biases that the caller does not have, and the masks that are not drawn."""
     layout, flags = timeline.layout, timeline.flags[0]
-    form = Form(cell, hidden, absent, "active" in flags, "reset" in flags)
+    form = Form(cell, hidden, absent, "active" in flags, "reset" in flags, all_states)
     packed, directions = layout.offsets is not None, len(timeline.reverse)
     batch, single_step = layout.batch, layout.steps == 1
     return Request(form, batch, directions, dtype, tf32, packed, training, single_step, features)
@@ -51,10 +52,16 @@ class Call(NamedTuple):
     def prepare(request: Request, kit: Kit, timeline: Timeline) -> Call:
         return Call(route_for(request, kit), kit, timeline, request.dtype)
 
-    def forward(self, parameters: Parameters, x: Array, initial: Sequence[Array | None]) -> Outputs:
+    def forward(
+        self,
+        parameters: Parameters,
+        x: Array,
+        initial: Sequence[Array | None],
+        inputs: Mapping[str, Array] = NO_INPUTS,
+    ) -> Outputs:
         route, kit, timeline, dtype = self
         if not route.backend.on_host:
-            return engine.forward(route, kit, timeline, parameters, x, initial)
+            return engine.forward(route, kit, timeline, parameters, x, initial, inputs)
         y, final, saved = engine.forward(
             route,
             HOST,
@@ -62,6 +69,7 @@ class Call(NamedTuple):
             [self._named_to_host(own) for own in parameters],
             kit.to_host(x),
             [self._to_host(state) for state in initial],
+            self._named_to_host(inputs),
         )
         return Outputs(
             kit.from_host(y, dtype),
@@ -77,7 +85,7 @@ class Call(NamedTuple):
         d_final: Sequence[Array | None],
         wanted: Collection[str],
     ) -> Gradients:
-        """`wanted` names the parameters whose gradients are needed, and `x` for the input's."""
+        """`wanted` names the parameters whose gradients are needed, and maybe `THE_INPUT`."""
         route, kit, timeline, dtype = self
         if not route.backend.on_host:
             return engine.backward(route, kit, timeline, parameters, saved, d_y, d_final, wanted)

@@ -1,27 +1,178 @@
-"""The words that the built-in cells are written in. Names and meanings follow torch's."""
+"""The words that cells are written in. Names and meanings follow torch's, gradients included."""
 
-from rnngpu.trace.values import Matrix, Value, slice_width
+from __future__ import annotations
+
+from numbers import Integral, Real
+from typing import Any
+
+from rnngpu.trace.cell import RandomMask
+from rnngpu.trace.values import Matrix, Value, matched, pointwise, selected
+
+__all__ = [
+    "RandomMask",
+    "abs",
+    "clamp",
+    "exp",
+    "layer_norm",
+    "lerp",
+    "linear",
+    "log",
+    "logsigmoid",
+    "maximum",
+    "minimum",
+    "relu",
+    "rms_norm",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "sqrt",
+    "tanh",
+    "where",
+]
+
+_Operand = Value | float
 
 
-def linear(value: Value, matrix: Matrix) -> Value:
-    weights = matrix.weights
-    if value.width != weights.columns:
-        raise ValueError(f"{weights.name} takes {weights.columns} features, got {value.width}")
-    width = slice_width(weights.rows, matrix.hidden)
-    return Value(value.graph, value.graph.product(weights, value.slices, width))
+def linear(input: Value, weight: Matrix, bias: Value | None = None) -> Value:
+    """`input @ weight.T + bias`. With `[heads, out, in]`, each head has its own run of features."""
+    if not isinstance(weight, Matrix):
+        raise TypeError(f"linear takes a value and then a matrix parameter, got {weight!r} second")
+    (input,) = matched("linear", input)
+    trace, weights = input.trace, weight.weights
+    if input.width != weights.columns:
+        raise ValueError(f"{weight} takes {weights.columns} features, got {input.width}")
+    width = trace.slice_width(weights.rows)
+    trace.check_size(weights.rows // width)
+    result = trace.value(trace.graph.product(weights, input.slices, width))
+    return result if bias is None else pointwise("add", "linear's bias", result, bias)
 
 
-def sigmoid(value: Value) -> Value:
-    return value.apply("sigmoid")
+def layer_norm(
+    input: Value,
+    normalized_shape: Any = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    """Over all the features. The shape may be left out, as in `layer_norm(x, p.gain, p.bias)`."""
+    if isinstance(normalized_shape, Value):
+        if weight is not None and bias is not None:
+            raise TypeError("layer_norm without a shape takes its eps by keyword")
+        weight, bias = normalized_shape, bias if weight is None else weight
+    input = _checked_row("layer_norm", input, normalized_shape, eps)
+    result = (input - _over_row("mean", input)) * rsqrt(_over_row("variance", input) + eps)
+    result = result if weight is None else pointwise("mul", "layer_norm's weight", result, weight)
+    return result if bias is None else pointwise("add", "layer_norm's bias", result, bias)
 
 
-def tanh(value: Value) -> Value:
-    return value.apply("tanh")
+def rms_norm(
+    input: Value,
+    normalized_shape: Any = None,
+    weight: Value | None = None,
+    eps: float | None = None,
+) -> Value:
+    """Likewise. `eps` defaults to float32's epsilon, or in float64 to that type's."""
+    if isinstance(normalized_shape, Value):
+        if weight is not None:
+            raise TypeError("rms_norm without a shape takes its eps by keyword")
+        weight = normalized_shape
+    input = _checked_row("rms_norm", input, normalized_shape, eps or 0)
+    eps = input.trace.epsilon if eps is None else eps
+    result = input * rsqrt(_over_row("mean", input * input) + eps)
+    return result if weight is None else pointwise("mul", "rms_norm's weight", result, weight)
 
 
-def relu(value: Value) -> Value:
-    return value.apply("relu")
+def sigmoid(input: Value) -> Value:
+    return pointwise("sigmoid", "sigmoid", input)
 
 
-def lerp(start: Value, end: Value, weight: Value) -> Value:
-    return start.apply("lerp", end, weight)
+def tanh(input: Value) -> Value:
+    return pointwise("tanh", "tanh", input)
+
+
+def relu(input: Value) -> Value:
+    return pointwise("relu", "relu", input)
+
+
+def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    scaled = pointwise("mul", "softplus", input, beta)
+    return where(scaled > threshold, input, pointwise("softplus", "softplus", scaled) / beta)
+
+
+def logsigmoid(input: Value) -> Value:
+    return -pointwise("softplus", "logsigmoid", pointwise("mul", "logsigmoid", -1, input))
+
+
+def silu(input: Value) -> Value:
+    return pointwise("mul", "silu", input, pointwise("sigmoid", "silu", input))
+
+
+def exp(input: Value) -> Value:
+    return pointwise("exp", "exp", input)
+
+
+def log(input: Value) -> Value:
+    return pointwise("log", "log", input)
+
+
+def sqrt(input: Value) -> Value:
+    return pointwise("sqrt", "sqrt", input)
+
+
+def rsqrt(input: Value) -> Value:
+    return pointwise("rsqrt", "rsqrt", input)
+
+
+def abs(input: Value) -> Value:
+    return input.__abs__()  # numbers too, since a star import hides Python's own
+
+
+def maximum(input: _Operand, other: _Operand) -> Value:
+    a, b = matched("maximum", input, other)
+    return where(a < b, b, where(b < a, a, _tie(a, b)))
+
+
+def minimum(input: _Operand, other: _Operand) -> Value:
+    a, b = matched("minimum", input, other)
+    return where(a < b, a, where(b < a, b, _tie(a, b)))
+
+
+def clamp(input: Value, min: _Operand | None = None, max: _Operand | None = None) -> Value:
+    if min is None and max is None:
+        raise TypeError("clamp needs min, max or both")
+    if min is not None:
+        input = where(pointwise("lt", "clamp", input, min), min, input)
+    return input if max is None else where(pointwise("lt", "clamp", max, input), max, input)
+
+
+def where(condition: Value, input: _Operand, other: _Operand) -> Value:
+    if not (isinstance(condition, Value) and condition.is_boolean):
+        raise TypeError(f"where takes a comparison first, such as x > 0, got {condition!r}")
+    return selected("where", condition, input, other)
+
+
+def lerp(input: _Operand, end: _Operand, weight: _Operand) -> Value:
+    if isinstance(weight, Value) and weight.is_boolean:  # exact at both ends
+        return selected("lerp", weight, end, input)
+    return pointwise("lerp", "lerp", input, end, weight)
+
+
+def _tie(a: Value, b: Value) -> Value:
+    """Shares the gradient between equal values, and passes NaN on."""
+    return pointwise("add", "+", 0.5 * a, 0.5 * b)
+
+
+def _checked_row(what: str, input: Value, shape: Any, eps: Any) -> Value:
+    (input,) = matched(what, input)
+    if not (shape is None or isinstance(shape, Value)):
+        sizes = (shape,) if isinstance(shape, Integral) else shape
+        if not isinstance(sizes, tuple | list) or list(sizes) != [input.width]:
+            raise ValueError(f"{what} covers all {input.width} features, got the shape {shape!r}")
+    if not isinstance(eps, Real):
+        raise TypeError(f"{what}'s eps must be a number, got {type(eps).__name__}")
+    return input
+
+
+def _over_row(op: str, input: Value) -> Value:
+    return input.trace.value((input.trace.graph.over_row(op, input.slices),) * len(input.slices))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rnngpu.arrays import Array
+from rnngpu.engine import THE_INPUT
 from rnngpu.layer import Call, request_for
 from rnngpu.scan_arguments import Arguments, checked_arguments, checked_array, checked_state
 from rnngpu.trace.cell import Cell
@@ -88,7 +89,7 @@ def _run(arguments: Arguments, training: bool) -> tuple[Array, State, Callable[.
     def pull_back(d_y: Array | None, d_final: Sequence[Array | None]) -> Gradients:
         d_y = None if d_y is None else d_y.reshape(steps * batch, -1)
         d_params, d_x, d_initial = call.backward(
-            [params], saved, d_y, stacked(d_final), {"x", *params}
+            [params], saved, d_y, stacked(d_final), {THE_INPUT, *params}
         )
         assert d_x is not None
         ordered = {name: d_params[0][name] for name in params}

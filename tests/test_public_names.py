@@ -16,7 +16,7 @@ def run_python(code):
 
 
 def test_the_public_names_are_exactly_these():
-    names = "__version__ accelerate cells explain nn restore scan scan_vjp use_backend"
+    names = "__version__ accelerate cell cells explain nn ops restore scan scan_vjp use_backend"
     assert dir(rnngpu) == names.split()
     assert all(hasattr(rnngpu, name) for name in dir(rnngpu))
     assert rnngpu.cells.__all__ == ["gru", "lstm", "rnn"]

@@ -14,7 +14,9 @@ TIMES = ["full", "lengths+mask+resets"]
 
 
 def passes_of(cell, narrow=False, **options):
-    return build_passes(request_of(Case(cell, hidden=H, **options)).form, narrow)
+    return build_passes(
+        request_of(Case(cell, hidden=H, **options)).form, "float16" if narrow else "float32"
+    )
 
 
 def programs_of(passes):
@@ -107,7 +109,7 @@ def test_absent_biases_and_flags_leave_no_trace():
 def test_operands_are_proved_bounded_only_where_they_are(cell, expected, time):
     def bounds(program):
         bounded = bounded_nodes(program)
-        return [bounded.issuperset(product.operands) for product in program.products]
+        return [bounded.keys() >= {*product.operands} for product in program.products]
 
     passes = passes_of(cell, time=time)
     assert bounds(passes.forward) == expected

@@ -147,7 +147,14 @@ def run_case(case: Case, route: Route, kit: Kit = HOST) -> dict[str, HostArray]:
         if case.training:
             d_y, d_final = upload(sample.d_y[tokens]), list(map(upload, sample.d_final))
             d_parameters, arrays["d_x"], d_initial = engine.backward(
-                route, kit, timeline, parameters, saved, d_y, d_final, {"x", *parameters[0]}
+                route,
+                kit,
+                timeline,
+                parameters,
+                saved,
+                d_y,
+                d_final,
+                {engine.THE_INPUT, *parameters[0]},
             )
             arrays |= {f"d_initial[{index}]": state for index, state in enumerate(d_initial)}
             for direction, own in enumerate(d_parameters):

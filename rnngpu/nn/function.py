@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from rnngpu.engine import THE_INPUT
 from rnngpu.layer import Call
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES
 from rnngpu.nn.modes import check_unbatched
@@ -122,7 +123,7 @@ def _backward(
     needed_states, needed_weights = needed[2 : 2 + states], needed[2 + states :]
     wanted = {names[index % len(names)] for index, need in enumerate(needed_weights) if need}
     if needed[1]:
-        wanted.add("x")
+        wanted.add(THE_INPUT)
     d_y, *d_final, _ = incoming
     d_weights, d_x, d_initial = call.backward(
         _by_direction(site, saved[len(ctx.buffer_names) :]),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -68,6 +68,13 @@ class TorchKit:
 
     def zero_rows(self, matrix: Tensor, keep: Tensor) -> Tensor:
         return torch.where(keep.unsqueeze(1), matrix, 0)
+
+    def concatenate(self, arrays: Sequence[Tensor]) -> Tensor:
+        return torch.cat(tuple(arrays), -1)
+
+    def diagonal_blocks(self, matrix: Tensor, count: int) -> Tensor:
+        (rows, columns), stride = (size // count for size in matrix.shape), matrix.shape[1]
+        return matrix.as_strided((count, rows, columns), (rows * stride + columns, stride, 1))
 
     def to_host(self, array: Tensor) -> HostArray:
         if array.dtype is torch.bfloat16:

@@ -13,15 +13,42 @@ Rule = Callable[..., tuple[Node | None, ...]]
 
 
 def _one_minus(graph: Graph, node: Node) -> Node:
-    return graph.apply("sub", graph.const(1.0), node)
+    return graph.apply("sub", graph.one, node)
+
+
+def _times(graph: Graph, factor: float, node: Node) -> Node:
+    return graph.apply("mul", graph.const(factor), node)
+
+
+def _mean_rule(graph: Graph, d: Node, y: Node, *slices: Node) -> tuple[Node, ...]:
+    return (_times(graph, 1 / len(slices), graph.over_row("mean", (d,))),) * len(slices)
+
+
+def _variance_rule(graph: Graph, d: Node, y: Node, *slices: Node) -> tuple[Node, ...]:
+    mean = graph.over_row("mean", slices)
+    share = _times(graph, 2 / len(slices), graph.over_row("mean", (d,)))
+    return tuple(graph.apply("mul", share, graph.apply("sub", x, mean)) for x in slices)
 
 
 RULES: dict[str, Rule] = {
+    "fill": lambda g, d, y, a: (None,),
     "add": lambda g, d, y, a, b: (d, d),
+    "sub": lambda g, d, y, a, b: (d, _times(g, -1, d)),
     "mul": lambda g, d, y, a, b: (g.apply("mul", d, b), g.apply("mul", d, a)),
+    "div": lambda g, d, y, a, b: (
+        g.apply("div", d, b),
+        g.apply("mul", d, _times(g, -1, g.apply("div", y, b))),
+    ),
     "sigmoid": lambda g, d, y, a: (g.apply("mul", d, g.apply("mul", y, _one_minus(g, y))),),
     "tanh": lambda g, d, y, a: (g.apply("mul", d, _one_minus(g, g.apply("mul", y, y))),),
     "relu": lambda g, d, y, a: (g.apply("select", g.apply("le", y, g.zero), g.zero, d),),
+    "exp": lambda g, d, y, a: (g.apply("mul", d, y),),
+    "log": lambda g, d, y, a: (g.apply("div", d, a),),
+    "sqrt": lambda g, d, y, a: (g.apply("div", d, _times(g, 2, y)),),
+    "rsqrt": lambda g, d, y, a: (
+        g.apply("mul", d, g.apply("mul", _times(g, -0.5, y), g.apply("mul", y, y))),
+    ),
+    "softplus": lambda g, d, y, a: (g.apply("mul", d, g.apply("sigmoid", a)),),
     "lerp": lambda g, d, y, a, b, t: (
         g.apply("mul", d, _one_minus(g, t)),
         g.apply("mul", d, t),
@@ -32,33 +59,45 @@ RULES: dict[str, Rule] = {
         g.apply("select", condition, d, g.zero),
         g.apply("select", condition, g.zero, d),
     ),
+    "mean": _mean_rule,
+    "variance": _variance_rule,
 }
 
 
-def differentiate(graph: Graph, seeds: Iterable[tuple[Node, Node]]) -> dict[Node, Node]:
+class Gradients(dict[Node, Node]):
+    """What no output depends on has the gradient zero."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def __missing__(self, node: Node) -> Node:
+        return self.graph.filled(self.graph.zero, node.width)
+
+
+def differentiate(graph: Graph, seeds: Iterable[tuple[Node, Node]]) -> Gradients:
     """Extends `graph` with the gradient of every node that the seeded outputs depend on."""
-    gradients: dict[Node, Node] = {}
+    gradients = Gradients(graph)
 
     def accumulate(node: Node, gradient: Node | None) -> None:
-        if gradient is not None and node.op != "const":
-            gradients[node] = graph.apply("add", gradients.get(node, graph.zero), gradient)
+        if gradient is not None and node.width:
+            gradients[node] = graph.apply("add", gradients[node], gradient)
 
     for output, seed in seeds:
         accumulate(output, seed)
-    nodes = ancestors(gradients)
-    # A product's slices are numbered together, so all have their gradients when the last is met.
-    last_slices = {graph.siblings(node)[0]: node for node in nodes if node.op == "result"}
-    for node in reversed(nodes):
-        if node.op in LEAVES:
-            continue
-        if node.op != "result":
-            parts = RULES[node.op](graph, gradients[node], node, *node.args)
-        elif node in last_slices.values():
-            incoming = tuple(gradients[result] for result in graph.siblings(node))
+    for node in reversed(ancestors(gradients)):
+        if node.op == "result":
+            # A product's slices are numbered together, so all have their gradients by now.
+            results = graph.siblings(node)
+            if node is not next((own for own in results if own in gradients), None):
+                continue
             adjoint = node.ref.weights._replace(adjoint=True)
-            parts = graph.product(adjoint, incoming, node.args[0].width)
-        else:
+            incoming = tuple(gradients[result] for result in results)
+            parts: tuple[Node | None, ...] = graph.product(adjoint, incoming, node.args[0].width)
+        elif node.op in LEAVES or node not in gradients:
             continue
+        else:
+            args = (graph.filled(arg, node.width) for arg in node.args)
+            parts = RULES[node.op](graph, gradients[node], node, *args)
         for arg, part in zip(node.args, parts, strict=True):
             accumulate(arg, part)
     return gradients

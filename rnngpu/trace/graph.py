@@ -1,20 +1,25 @@
 """The dataflow graph of one time step.
 
-A node is one gate-sized slice of features, `[batch, width]`. Only a matrix product crosses hidden
-units; every other op is pointwise over nodes of one width.
+A node is one gate-sized slice of features, `[batch, width]`. Only matrix products and row ops cross
+hidden units; every other op is pointwise over nodes of one width. Constants and flags have width 0,
+and are the same in every column. Every op but `fill` has an argument of its own width.
 
 | op | args | meaning |
 |---|---|---|
 | `load` | | columns of this step's rows of a buffer |
 | `vector` | | a slice of a vector parameter, the same for every row and step |
 | `flag` | | one boolean a row: `active` or `reset` |
-| `state` | | the carried value number `ref` |
-| `const` | | the number `ref` |
+| `state` | | a value that is carried from step to step |
+| `const` | | the number `ref`, which may be infinite or NaN |
+| `fill` | a constant | the constant in every column |
 | `result` | the operands | one slice of a matrix product |
-| `add`, `sub`, `mul` | a, b | |
+| `mean`, `variance` | slices | over all their columns, in every column; the variance is biased |
+| `add`, `sub`, `mul`, `div` | a, b | |
 | `sigmoid`, `tanh`, `relu` | a | `relu` passes NaN on |
+| `exp`, `log`, `sqrt`, `rsqrt` | a | |
+| `softplus` | a | `log(1 + exp(a))`, with no overflow, and accurate where it is tiny |
 | `lerp` | a, b, t | `a + t * (b - a)` |
-| `le` | a, b | the boolean `a <= b` |
+| `le`, `lt`, `eq` | a, b | a boolean, which only ever serves as a condition |
 | `select` | condition, a, b | nothing of the branch not taken leaks, NaN included |
 """
 
@@ -25,6 +30,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 ACTIVATIONS = frozenset({"sigmoid", "tanh", "relu"})
+ROW_OPS = frozenset({"mean", "variance"})
+COMPARISONS = frozenset({"le", "lt", "eq"})
 LEAVES = frozenset({"load", "vector", "flag", "state", "const"})
 
 
@@ -36,13 +43,18 @@ class Slot(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Rows of a matrix parameter W. A product is `operand @ W.T`, or `operand @ W` if `adjoint`."""
+    """Rows of a matrix parameter W. A product is `operand @ W.T`, or `operand @ W` if `adjoint`.
+
+    W is always dense. With several `heads`, head k of each result depends only on head k of each
+    operand, and the rest of W is zero, so a backend may skip it.
+    """
 
     name: str
     first_row: int
     rows: int
     columns: int
     adjoint: bool = False
+    heads: int = 0  # 0 for a plain matrix
 
 
 class ResultRef(NamedTuple):
@@ -65,11 +77,14 @@ class Node:
 
 
 class Graph:
-    """Makes nodes, merging common subexpressions and dropping additions of zero."""
+    """Makes nodes, merging common subexpressions and dropping `+ 0` and `* 1`."""
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
-        self.zero = self.const(0.0)
+        self.zero, self.one = self.const(0.0), self.const(1.0)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
 
     def node(self, op: str, args: tuple[Node, ...], width: int, ref: Any = None) -> Node:
         key = (op, args, width, ref)
@@ -84,12 +99,21 @@ class Graph:
         return self.node(op, (), width, ref)
 
     def apply(self, op: str, *args: Node) -> Node:
-        if op == "add" and self.zero in args:
-            return args[1] if args[0] is self.zero else args[0]
         widths = {arg.width for arg in args} - {0}
         if len(widths) > 1:
             raise ValueError(f"{op} needs values of one width, got {sorted(widths)}")
-        return self.node(op, args, max(widths, default=0))
+        width = max(widths)
+        bare = tuple(arg.args[0] if arg.op == "fill" else arg for arg in args)
+        neutral = {"add": self.zero, "mul": self.one}.get(op)
+        if neutral in bare:
+            return self.filled(bare[1] if bare[0] is neutral else bare[0], width)
+        return self.node(op, bare if any(arg.width for arg in bare) else args, width)
+
+    def filled(self, node: Node, width: int) -> Node:
+        return self.node("fill", (node,), width) if node.op == "const" else node
+
+    def over_row(self, op: str, slices: tuple[Node, ...]) -> Node:
+        return self.node(op, slices, slices[0].width)
 
     def product(self, weights: Weights, operands: tuple[Node, ...], width: int) -> tuple[Node, ...]:
         parts = (weights.columns if weights.adjoint else weights.rows) // width
@@ -97,6 +121,12 @@ class Graph:
             self.node("result", operands, width, ResultRef(weights, part, parts))
             for part in range(parts)
         )
+
+    def rebuilt(self, node: Node, args: tuple[Node, ...]) -> Node:
+        """The same op on other arguments. The node may be another graph's."""
+        if node.op == "result":
+            return self.product(node.ref.weights, args, node.width)[int(node.ref.part)]
+        return self.node(node.op, args, node.width, node.ref)
 
     def siblings(self, result: Node) -> tuple[Node, ...]:
         """Every slice of the product that `result` belongs to."""

@@ -15,7 +15,7 @@ INPUT = "input"  # the one buffer that all directions share
 def with_input_product(program: Program, features: int) -> Program | None:
     """None unless the step needs all of the input product, and only after its first product."""
     results = tuple(node for node in program.loads if node.ref.name == "x")
-    if not program.products or "y" not in program.buffers or not results:
+    if not program.products or "y" not in program.buffers or not results or program.keeps_x:
         return None
     early = {*program.products[0].operands, *(a for node in program.stages[0] for a in node.args)}
     rows = program.buffers["x"].width

@@ -4,7 +4,9 @@
 |---|---|
 | `x` | the input product; a training pass overwrites it with the gates |
 | `y`, `d_y` | the output, and its gradient |
+| `given0`, ... | the inputs that are not trained and change at each step |
 | `operands` | what entered each recurrent product, for the weights' gradients |
+| `statistics` | the results of the row ops, in one column each |
 | `saved` | whatever else the backward pass reads, such as the cell state |
 | `d_x` | the gradient of the input product |
 | `d_results` | gradients of the recurrent products, where they differ from `d_x` |
@@ -12,14 +14,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import isfinite, prod
 from typing import NamedTuple
 
+from rnngpu.dtypes import is_narrow
+from rnngpu.trace.cell import parameter_shapes
 from rnngpu.trace.gradient import differentiate
-from rnngpu.trace.graph import ACTIVATIONS, Node, Slot, Weights, ancestors
-from rnngpu.trace.program import Buffer, Program, Store, schedule
+from rnngpu.trace.graph import ACTIVATIONS, ROW_OPS, Graph, Node, Slot, Weights, ancestors
+from rnngpu.trace.merging import Assemblies
+from rnngpu.trace.program import STATISTICS, Buffer, Program, Store, schedule
 from rnngpu.trace.step import Form, Step, trace_step
+
+_MAY_BE_INFINITE = frozenset({"div", "exp", "log", "sqrt", "rsqrt"})
 
 
 class WeightGradient(NamedTuple):
@@ -32,11 +42,19 @@ class WeightGradient(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Passes:
+    """The programs' states are the slices of the cell's states, and then of its sequence inputs."""
+
     inference: Program
     forward: Program
     backward: Program
     weight_gradients: tuple[WeightGradient, ...]
     vector_gradients: dict[str, slice]  # columns of the backward program's sums
+    accumulated: frozenset[str]  # the matrices that are not used exactly once in every row
+    assemblies: Assemblies
+    state_slices: tuple[int, ...]  # how many each of the cell's states has
+    sequence_inputs: dict[str, int]  # likewise
+    step_inputs: dict[str, str]  # the buffer of each
+    has_plain_states: bool  # the programs' states are just the cell's
 
 
 class _Columns:
@@ -45,118 +63,180 @@ class _Columns:
     def __init__(self) -> None:
         self.stores: list[Store] = []
         self.slots: dict[Node, Slot] = {}
-
-    def width(self, name: str) -> int:
-        return sum(node.width for slot, node in self.stores if slot.name == name)
+        self.widths: dict[str, int] = defaultdict(int)
 
     def append(self, name: str, node: Node) -> Slot:
-        slot = Slot(name, self.width(name))
+        slot = Slot(name, self.widths[name])
+        self.widths[name] += 1 if name == STATISTICS else node.width
+        return self.put(slot, node)
+
+    def put(self, slot: Slot, node: Node) -> Slot:
         self.stores.append(Store(slot, node))
         self.slots.setdefault(node, slot)
         return slot
 
 
 @lru_cache(maxsize=256)
-def build_passes(form: Form, narrow: bool) -> Passes:
-    """`narrow` says that buffers hold 16 bits."""
-    step = trace_step(form)
+def build_passes(form: Form, dtype: str) -> Passes:
+    step = trace_step(form, dtype == "float64")
     graph, name = step.graph, form.cell.name
-    output = Store(Slot("y", 0), step.output)
+    states = [node for state in step.states for node in state]
+    fixed = [node for nodes in step.sequence_inputs.values() for node in nodes]
+    if not states and not fixed:  # backends count on one
+        fixed = [graph.leaf("state", step.inputs[0].width, 0)]
+    forward_states = [*states, *fixed], [*step.next_states, *fixed]
+    outputs = _Columns()
+    slots = [outputs.append("y", node) for node in step.outputs]
     buffers = {
-        "x": Buffer(sum(node.width for node in step.inputs)),
-        "y": Buffer(step.output.width),
-        "d_y": Buffer(step.output.width),
+        "x": Buffer(_width(step.inputs)),
+        "y": Buffer(_width(step.outputs)),
+        "d_y": Buffer(_width(step.outputs)),
+        **{nodes[0].ref.name: Buffer(_width(nodes)) for nodes in step.step_inputs.values()},
     }
-    inference = schedule(name, graph, step.states, step.next_states, [output], [], buffers)
-    gates = _gates(step, narrow)
-    primal = set(ancestors([step.output, *step.next_states]))
+    inference = schedule(name, graph, *forward_states, outputs.stores, [], buffers, "x")
+    primal = ancestors([*step.outputs, *step.next_states])
 
     # The backward program's states get refs of their own, apart from the forward states.
-    carried = [graph.leaf("state", state.width, ~state.ref) for state in step.states]
-    d_output = graph.leaf("load", step.output.width, Slot("d_y", 0))
-    seeds = [(step.output, d_output), *zip(step.next_states, carried, strict=True)]
-    gradients = differentiate(graph, seeds)
+    carried = [graph.leaf("state", state.width, ~state.ref) for state in states]
+    seeds = [
+        (node, graph.leaf("load", node.width, Slot("d_y", slot.offset)))
+        for node, slot in zip(step.outputs, slots, strict=True)
+    ]
+    gradients = differentiate(graph, [*seeds, *zip(step.next_states, carried, strict=True)])
+    guarded = _guard(graph, form, primal)
+
+    def gradient_of(node: Node) -> Node:
+        return guarded(gradients[node])
 
     saved, written, sums = _Columns(), _Columns(), _Columns()
     for node in step.inputs:
-        written.append("d_x", gradients[node])
-    weight_gradients = _weight_gradients(inference, gradients, saved, written)
+        written.append("d_x", gradient_of(node))
+    weight_gradients = _weight_gradients(inference, gradient_of, guarded, saved, written)
     vector_gradients = {}
     for vector, nodes in step.vectors.items():
-        slots = [sums.append("sums", gradients[node]) for node in nodes]
-        vector_gradients[vector] = slice(slots[0].offset, sums.width("sums"))
+        first, *_ = (sums.append("sums", gradient_of(node)) for node in nodes)
+        vector_gradients[vector] = slice(first.offset, sums.widths["sums"])
 
-    rewritten: dict[Node, Node] = {}
-
-    def recall(node: Node) -> Node:
-        """The node as the backward pass gets it: loaded if it was saved, or else recomputed."""
-        if node not in rewritten:
-            is_source = node in primal and node.op in ("load", "state", "result")
-            if node not in saved.slots and (is_source or node in gates):
-                if node in gates:
-                    saved.stores.append(Store(gates[node], node))
-                    saved.slots[node] = gates[node]
-                else:
-                    saved.append("saved", node)
-            if node in saved.slots:
-                rewritten[node] = graph.leaf("load", node.width, saved.slots[node])
-            elif node.op == "result":
-                operands = tuple(map(recall, node.args))
-                results = graph.product(node.ref.weights, operands, node.width)
-                rewritten[node] = results[node.ref.part]
-            else:
-                args = tuple(map(recall, node.args))
-                rewritten[node] = graph.node(node.op, args, node.width, node.ref)
-        return rewritten[node]
-
-    d_states = [recall(gradients[state]) for state in step.states]
-    d_stores = [Store(slot, recall(node)) for slot, node in written.stores]
-    d_sums = [Store(slot, recall(node)) for slot, node in sums.stores]
+    d_states = [gradients[state] for state in states]
+    roots = [*d_states, *(node for _, node in (*written.stores, *sums.stores))]
+    gates = _gates(step, primal, is_narrow(dtype))
+    recalled = _recall(graph, roots, set(primal).difference(fixed), gates, saved)
+    d_stores, d_sums = (
+        [Store(slot, recalled[node]) for slot, node in own.stores] for own in (written, sums)
+    )
     buffers |= {
-        "operands": Buffer(saved.width("operands")),
-        "saved": Buffer(saved.width("saved"), wide=True),
+        "operands": Buffer(saved.widths["operands"]),
+        "saved": Buffer(saved.widths["saved"], wide=True),
+        STATISTICS: Buffer(saved.widths[STATISTICS], wide=True),
         "d_x": buffers["x"],
-        "d_results": Buffer(written.width("d_results")),
+        "d_results": Buffer(written.widths["d_results"]),
     }
-    stores = [output, *sorted(saved.stores, key=lambda store: store.slot)]
+    stores = [*outputs.stores, *sorted(saved.stores, key=lambda store: store.slot)]
+    forward = schedule(name, graph, *forward_states, stores, [], buffers, "x")
+    backward_states = [*carried, *fixed], [*(recalled[node] for node in d_states), *fixed]
+    backward = schedule(
+        f"{name}_backward", graph, *backward_states, d_stores, d_sums, buffers, "d_y"
+    )
+    reread = {node.ref for node in backward.loads if node.ref.name == "x"}
     return Passes(
         inference=inference,
-        forward=schedule(name, graph, step.states, step.next_states, stores, [], buffers),
-        backward=schedule(f"{name}_backward", graph, carried, d_states, d_stores, d_sums, buffers),
+        forward=replace(forward, keeps_x=bool(reread - {slot for slot, _ in stores})),
+        backward=backward,
         weight_gradients=weight_gradients,
         vector_gradients=vector_gradients,
+        accumulated=_accumulated(form, step, weight_gradients),
+        assemblies=step.assemblies,
+        state_slices=tuple(map(len, step.states)),
+        sequence_inputs={name: len(nodes) for name, nodes in step.sequence_inputs.items()},
+        step_inputs={name: nodes[0].ref.name for name, nodes in step.step_inputs.items()},
+        has_plain_states=not fixed and len(states) == len(step.states),
     )
 
 
-def _gates(step: Step, narrow: bool) -> dict[Node, Slot]:
+def _width(nodes: Iterable[Node]) -> int:
+    return sum(node.width for node in nodes)
+
+
+def _guard(graph: Graph, form: Form, primal: list[Node]) -> Callable[[Node], Node]:
+    """A skipped step's gradients are zero times the derivatives: enough, if those are finite."""
+    needed = form.masked and any(
+        node.op in _MAY_BE_INFINITE or (node.op == "const" and not isfinite(node.ref))
+        for node in primal
+    )
+    active = graph.leaf("flag", 0, Slot("active", 0))
+    return lambda node: graph.apply("select", active, node, graph.zero) if needed else node
+
+
+def _recall(
+    graph: Graph, roots: list[Node], primal: set[Node], gates: dict[Node, Slot], saved: _Columns
+) -> dict[Node, Node]:
+    """Each node as the backward pass gets it: loaded if it is saved, or else recomputed."""
+    needed, nodes = set(roots), ancestors(roots)
+
+    def is_saved(node: Node) -> bool:
+        is_source = node in primal and node.op in ("state", "result", *ROW_OPS)
+        return is_source or node in gates or node in saved.slots
+
+    for node in reversed(nodes):
+        if node in needed and not is_saved(node):
+            needed.update(node.args)
+    recalled: dict[Node, Node] = {}
+    for node in filter(needed.__contains__, nodes):
+        if not is_saved(node):
+            recalled[node] = graph.rebuilt(node, tuple(recalled[arg] for arg in node.args))
+            continue
+        if node not in saved.slots and node in gates:
+            saved.put(gates[node], node)
+        elif node not in saved.slots:
+            saved.append(STATISTICS if node.op in ROW_OPS else "saved", node)
+        recalled[node] = graph.leaf("load", node.width, saved.slots[node])
+    return recalled
+
+
+def _gates(step: Step, primal: list[Node], narrow: bool) -> dict[Node, Slot]:
     """The values worth saving in place of the input product, each with the columns that it takes.
 
-    A gate is an activation that an input reaches through no other activation. Sixteen bits cannot
-    tell a forget gate of 0.999 from 1, so narrow buffers keep the activation's argument instead.
+    An input that only enters a sum is never needed again, so that sum or its activation can take
+    its place. Sixteen bits cannot tell a forget gate of 0.999 from 1, so they keep the sum.
     """
-    reached: dict[Node, Slot] = {node: node.ref for node in step.inputs}
-    by_slot: dict[Slot, Node] = {}
-    for node in ancestors([step.output, *step.next_states]):
-        slot = next((reached[arg] for arg in node.args if arg in reached), None)
-        if slot is None or node.op == "result":
-            continue
-        if node.op in ACTIVATIONS:
-            by_slot.setdefault(slot, node.args[0] if narrow else node)
-        else:
-            reached[node] = slot
-    return {node: slot for slot, node in by_slot.items()}
+    users: dict[Node, list[Node | None]] = defaultdict(list)
+    for node in primal:
+        for arg in node.args:
+            users[arg].append(node)
+    for node in (*step.outputs, *step.next_states):
+        users[node].append(None)
+
+    def only_user(node: Node, ops: Iterable[str]) -> Node | None:
+        user = users[node][0] if len(users[node]) == 1 else None
+        return user if user and user.op in ops else None
+
+    gates: dict[Node, Slot] = {}
+    for given in step.inputs:
+        node = given
+        while total := only_user(node, ("add", "sub")):
+            node = total
+        node = only_user(node, () if narrow else ACTIVATIONS) or node
+        if node is not given:
+            gates.setdefault(node, given.ref)
+    return gates
 
 
 def _weight_gradients(
-    program: Program, gradients: dict[Node, Node], saved: _Columns, written: _Columns
+    program: Program,
+    gradient_of: Callable[[Node], Node],
+    guarded: Callable[[Node], Node],
+    saved: _Columns,
+    written: _Columns,
 ) -> tuple[WeightGradient, ...]:
     """One large product for each run of gates whose gradients lie side by side."""
     found: list[WeightGradient] = []
     for product in program.products:
-        operand, *_ = (saved.append("operands", node) for node in product.operands)
+        slots = [saved.append("operands", guarded(node)) for node in product.operands]
+        for node, slot in zip(product.operands, slots, strict=True):
+            saved.slots.setdefault(node, slot)
         following = None
         for part, result in enumerate(product.results):
-            gradient, width = gradients[result], result.width
+            gradient, width = gradient_of(result), result.width
             slot = written.slots.get(gradient) or written.append("d_results", gradient)
             if slot == following:
                 weights = found[-1].weights
@@ -164,6 +244,22 @@ def _weight_gradients(
             else:
                 first_row = product.weights.first_row + part * width
                 weights = product.weights._replace(first_row=first_row, rows=width)
-                found.append(WeightGradient(weights, slot, operand))
+                found.append(WeightGradient(weights, slot, slots[0]))
             following = Slot(slot.name, slot.offset + width)
     return tuple(found)
+
+
+def _accumulated(form: Form, step: Step, gradients: Iterable[WeightGradient]) -> frozenset[str]:
+    shapes = parameter_shapes(form.cell, form.hidden)
+    rows = {name: prod(shape[:-1]) for name, shape in shapes.items() if len(shape) > 1}
+    rows |= {name: sum(piece.rows for piece in own) for name, own in step.assemblies.items()}
+    uses = [own.weights for own in gradients]
+    uses += [piece for pieces in step.assemblies.values() for piece in pieces]
+
+    def is_covered_once(name: str) -> bool:
+        spans = sorted(
+            (own.first_row, own.first_row + own.rows) for own in uses if own.name == name
+        )
+        return [0, *(end for _, end in spans)] == [*(first for first, _ in spans), rows[name]]
+
+    return frozenset(name for name in rows if not is_covered_once(name))

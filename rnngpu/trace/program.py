@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from rnngpu.trace.graph import LEAVES, Graph, Node, Slot, Weights, ancestors
+from rnngpu.trace.graph import LEAVES, ROW_OPS, Graph, Node, Slot, Weights, ancestors
+
+# In this buffer one column stands for a whole slice: a store writes the node's first column, and a
+# load repeats that in every column. Only row ops are stored in it.
+STATISTICS = "statistics"
 
 
 class Store(NamedTuple):
@@ -42,7 +46,7 @@ class Program:
     """
 
     name: str
-    stages: tuple[tuple[Node, ...], ...]  # pointwise nodes only, arguments first
+    stages: tuple[tuple[Node, ...], ...]  # pointwise nodes and row ops, arguments first
     products: tuple[Product, ...]
     states: tuple[Node, ...]
     next_states: tuple[Node, ...]
@@ -54,6 +58,7 @@ class Program:
     buffers: dict[str, Buffer]
     stage_of: dict[Node, int]  # the first stage that can read each node
     input_product: Product | None = None  # runs beside the first product, in place of loading `x`
+    keeps_x: bool = False  # the backward pass reads columns of `x` that this program does not store
 
     @property
     def all_products(self) -> tuple[Product, ...]:
@@ -62,6 +67,28 @@ class Program:
     @cached_property
     def sums_width(self) -> int:
         return sum(node.width for _, node in self.sums)
+
+    @cached_property
+    def row_ops(self) -> tuple[Node, ...]:
+        return tuple(node for stage in self.stages for node in stage if node.op in ROW_OPS)
+
+    @cached_property
+    def round_of(self) -> dict[Node, int]:
+        """How many rounds of row ops a stage needs to reach each of its nodes.
+
+        The row ops of one round do not depend on each other, so they can share one exchange.
+        """
+        rounds: dict[Node, int] = {}
+        for index, stage in enumerate(self.stages):
+            for node in stage:
+                earlier = (rounds.get(arg, 0) for arg in node.args if self.stage_of[arg] == index)
+                rounds[node] = max(earlier, default=0) + (node.op in ROW_OPS)
+        return rounds
+
+    @cached_property
+    def magnifies_errors(self) -> bool:
+        """Whether a sigmoid's tiny values matter, so that it must be right to its last digits."""
+        return any(node.op in ("div", "log", "sqrt") for stage in self.stages for node in stage)
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
@@ -75,8 +102,9 @@ def schedule(
     stores: Sequence[Store],
     sums: Sequence[Store],
     buffers: dict[str, Buffer],
+    always: str,
 ) -> Program:
-    """Drops dead nodes and gives each of the others its stage."""
+    """Drops dead nodes, and unused buffers but `always`. Gives each node its stage."""
     nodes = ancestors([*next_states, *(node for _, node in (*stores, *sums))])
     products = tuple(
         dict.fromkeys(
@@ -91,7 +119,7 @@ def schedule(
         tuple(sorted((node for node in nodes if node.op == op), key=lambda node: node.ref))
         for op in ("load", "vector", "flag")
     )
-    used = {node.ref.name for node in loads} | {slot.name for slot, _ in stores}
+    used = {always, *(node.ref.name for node in loads), *(slot.name for slot, _ in stores)}
     return Program(
         name=name,
         stages=tuple(

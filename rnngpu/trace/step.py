@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import lru_cache
 from typing import NamedTuple
 
-from rnngpu.trace.cell import Cell, gate_count, parameter_shapes, run_step, state_widths
-from rnngpu.trace.graph import Graph, Node, Slot, Weights
-from rnngpu.trace.values import Matrix, Value, slice_width
+from rnngpu.trace.calling import call_step
+from rnngpu.trace.cell import (
+    Cell,
+    Input,
+    definition_of,
+    gate_count,
+    inputs_of,
+    parameter_shapes,
+    state_widths,
+)
+from rnngpu.trace.graph import Graph, Node, Slot, Weights, ancestors
+from rnngpu.trace.merging import Assemblies, merge_products
+from rnngpu.trace.values import Matrix, Reslice, Trace, Value
+
+MOST_PRODUCTS = 32
+MOST_STATES = 64  # counted in slices, with the inputs that stay the same through a sequence
+
+Nodes = tuple[Node, ...]
 
 
 class Form(NamedTuple):
@@ -16,61 +32,153 @@ class Form(NamedTuple):
 
     cell: Cell
     hidden: int
-    absent: frozenset[str] = frozenset()  # the biases that the caller does not have
+    # Absent biases are zero, and absent random masks are their expectation.
+    absent: frozenset[str] = frozenset()
     masked: bool = False
     resets: bool = False
+    all_states: bool = False  # each direction's output is followed by its states after the step
 
 
 @dataclass(frozen=True)
 class Step:
     graph: Graph
-    inputs: tuple[Node, ...]
-    vectors: dict[str, tuple[Node, ...]]
-    states: tuple[Node, ...]
-    next_states: tuple[Node, ...]
-    output: Node
+    inputs: Nodes
+    vectors: dict[str, Nodes]
+    states: tuple[Nodes, ...]  # the slices of each
+    sequence_inputs: dict[str, Nodes]  # carried like states, but never changed
+    step_inputs: dict[str, Nodes]  # each is loaded from a buffer of its own
+    next_states: Nodes
+    outputs: Nodes
+    assemblies: Assemblies
 
 
-def trace_step(form: Form) -> Step:
-    graph = Graph()
-    cell, hidden = form.cell, form.hidden
+def trace_step(form: Form, is_double: bool = False) -> Step:
+    """Raises `TypeError`, `ValueError` or `AttributeError` for a mistake in the cell."""
+    code = getattr(definition_of(form.cell).step, "__code__", None)
+    granules: tuple[int, ...] = (form.hidden,)
+    while True:
+        try:
+            return _Tracer(form, Trace(granules, code, 2.0 ** (-52 if is_double else -23))).step()
+        except Reslice as finer:
+            granules += finer.args
 
-    def slices(op: str, name: str, features: int) -> tuple[Node, ...]:
-        width = slice_width(features, hidden)
-        starts = range(0, features, width)
-        if name in form.absent:
-            return tuple(graph.zero for _ in starts)
-        return tuple(graph.leaf(op, width, Slot(name, start)) for start in starts)
 
-    def select(flag: str, a: Node, b: Node) -> Node:
-        return graph.apply("select", graph.leaf("flag", 0, Slot(flag, 0)), a, b)
+@lru_cache(maxsize=256)
+def output_width(cell: Cell, hidden: int) -> int:
+    """Of one direction. This traces the cell, and so reports its mistakes."""
+    return sum(node.width for node in trace_step(Form(cell, hidden)).outputs)
 
-    def if_active(value: Node, otherwise: Node) -> Node:
-        return select("active", value, otherwise) if form.masked else value
 
-    inputs = slices("load", "x", gate_count(cell) * hidden)
-    vectors: dict[str, tuple[Node, ...]] = {}
-    parameters = SimpleNamespace()
-    for name, shape in parameter_shapes(cell, hidden).items():
-        if len(shape) == 1:
-            vectors[name] = slices("vector", name, shape[0])
-            setattr(parameters, name, Value(graph, vectors[name]))
+class _Tracer:
+    def __init__(self, form: Form, trace: Trace) -> None:
+        self.form, self.trace, self.graph = form, trace, trace.graph
+        self.carried = 0
+        self.vectors: dict[str, Nodes] = {}
+        self.sequence_inputs: dict[str, Nodes] = {}
+        self.step_inputs: dict[str, Nodes] = {}
+
+    def step(self) -> Step:
+        form, trace, zero = self.form, self.trace, self.graph.zero
+        cell, hidden = form.cell, form.hidden
+        inputs = self._leaves("load", "x", gate_count(cell) * hidden)
+        states = [self._states(width) for width in state_widths(cell, hidden)]
+        arrays = {
+            name: self._parameter(name, own) for name, own in parameter_shapes(cell, hidden).items()
+        }
+        arrays |= {name: self._input(name, own) for name, own in inputs_of(cell, hidden).items()}
+
+        held = [
+            tuple(self._select("reset", zero, node) for node in state) if form.resets else state
+            for state in states
+        ]
+        x = trace.value(inputs)
+        x = x + arrays["bias_ih"] if definition_of(cell).input_bias else x
+        # A skipped step computes on zeros, so that nothing in the padding reaches a gradient.
+        output, updated = call_step(cell, trace, x, list(map(self._visible, held)), arrays)
+        next_states = tuple(
+            self._if_active(*pair)
+            for new, old in zip(updated, held, strict=True)
+            for pair in zip(new.slices, old, strict=True)
+        )
+        outputs = tuple(self._if_active(node, zero) for node in output.slices)
+        return self._merged(inputs, states, next_states, outputs + next_states * form.all_states)
+
+    def _merged(self, inputs: Nodes, states: list[Nodes], following: Nodes, outputs: Nodes) -> Step:
+        tables = (self.vectors, self.sequence_inputs, self.step_inputs)
+        groups = [inputs, *states, following, outputs, *(n for own in tables for n in own.values())]
+        graph, new, assemblies = merge_products([node for group in groups for node in group])
+        results = [node for node in ancestors(new.values()) if node.op == "result"]
+        products = len({(node.ref.weights, node.args) for node in results})
+        if products > MOST_PRODUCTS:
+            name = self.form.cell.name
+            raise ValueError(f"{name} has {products} products a step, but may have {MOST_PRODUCTS}")
+
+        def moved(nodes: Iterable[Node]) -> Nodes:
+            return tuple(new[node] for node in nodes)
+
+        vectors, by_sequence, by_step = (
+            {name: moved(nodes) for name, nodes in table.items()} for table in tables
+        )
+        return Step(
+            graph,
+            moved(inputs),
+            vectors,
+            tuple(map(moved, states)),
+            by_sequence,
+            by_step,
+            moved(following),
+            moved(outputs),
+            assemblies,
+        )
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> Value | Matrix:
+        if len(shape) > 1:
+            heads, rows, columns = (1, *shape)[-3:]
+            weights = Weights(
+                name, 0, heads * rows, heads * columns, heads=heads * (len(shape) > 2)
+            )
+            return Matrix(weights, shape)
+        if name in self.form.absent:
+            return self.trace.constant(0, shape[0])
+        self.vectors[name] = self._leaves("vector", name, shape[0])
+        return self.trace.value(self.vectors[name])
+
+    def _input(self, name: str, declared: Input) -> Value:
+        width, each_step, mask = declared
+        if mask and name in self.form.absent:
+            return self.trace.constant(1 if mask.scaled else 1 - mask.p, width)
+        if each_step:
+            buffer = f"given{len(self.step_inputs)}"
+            nodes = self.step_inputs[name] = self._leaves("load", buffer, width)
         else:
-            setattr(parameters, name, Matrix(Weights(name, 0, shape[0], shape[1]), hidden))
+            nodes = self.sequence_inputs[name] = self._states(width)
+        if mask is None:
+            return self._visible(nodes)
+        # The array holds ones and zeros. Comparing them lets the bounds see that.
+        kept: Value = self.trace.value(nodes) > 0
+        return kept / (1 - mask.p) if mask.scaled and mask.p < 1 else kept
 
-    widths = state_widths(cell, hidden)
-    states = tuple(graph.leaf("state", width, index) for index, width in enumerate(widths))
-    held = [select("reset", graph.zero, state) if form.resets else state for state in states]
-    # A skipped step computes on zeros, so that its gradients are zero times something finite.
-    visible = tuple(Value(graph, (if_active(state, graph.zero),)) for state in held)
-    output, updated = run_step(cell, Value(graph, inputs), visible, parameters)
-    return Step(
-        graph=graph,
-        inputs=inputs,
-        vectors={name: nodes for name, nodes in vectors.items() if name not in form.absent},
-        states=states,
-        next_states=tuple(
-            if_active(new.slices[0], old) for new, old in zip(updated, held, strict=True)
-        ),
-        output=if_active(output.slices[0], graph.zero),
-    )
+    def _leaves(self, op: str, name: str, features: int) -> Nodes:
+        width = self.trace.slice_width(features)
+        self.trace.check_size(features // width)
+        starts = range(0, features, width)
+        return tuple(self.graph.leaf(op, width, Slot(name, start)) for start in starts)
+
+    def _states(self, features: int) -> Nodes:
+        width = self.trace.slice_width(features)
+        first, self.carried = self.carried, self.carried + features // width
+        if self.carried > MOST_STATES:
+            raise ValueError(
+                f"{self.form.cell.name} carries more than {MOST_STATES} states and sequence "
+                "inputs, each counted once for every chunk of it"
+            )
+        return tuple(self.graph.leaf("state", width, index) for index in range(first, self.carried))
+
+    def _visible(self, nodes: Nodes) -> Value:
+        return self.trace.value(tuple(self._if_active(node, self.graph.zero) for node in nodes))
+
+    def _if_active(self, value: Node, otherwise: Node) -> Node:
+        return self._select("active", value, otherwise) if self.form.masked else value
+
+    def _select(self, flag: str, a: Node, b: Node) -> Node:
+        return self.graph.apply("select", self.graph.leaf("flag", 0, Slot(flag, 0)), a, b)

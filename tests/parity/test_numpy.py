@@ -45,7 +45,7 @@ def test_states_and_sums_cross_chunks_in_every_layout(cell, chunk_bytes, monkeyp
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_programs_for_sixteen_bit_buffers_compute_the_same(cell, time):
     case = Case(cell, "float64", hidden=7, time=time)
-    passes = build_passes(request_of(case).form, True)
+    passes = build_passes(request_of(case).form, "float16")
     route = forced_route(case, "loop", NUMPY)._replace(
         passes=passes,
         forward=LoopPlan(passes.forward, "float64"),

@@ -9,7 +9,7 @@ from rnngpu.checks.cases import Case
 from rnngpu.checks.parity import request_of, run_check
 from rnngpu.dispatch import Request, candidates, route_for
 from rnngpu.ops import linear, sigmoid, tanh
-from rnngpu.trace.cell import Cell
+from rnngpu.trace.cell import cell
 from rnngpu.trace.step import Form
 from tests.emulator import H100, MIG_SLICE, T4, emulated
 
@@ -93,8 +93,8 @@ def request_for(step, training):
         multiplies_its_input: {"weight_hh": (6, 6)},
         has_no_product: {"decay": (6,)},
     }[step]
-    cell = Cell(step.__name__, 1, step, lambda _: shapes, lambda hidden: (hidden,), lambda: None)
-    return Request(Form(cell, 6, masked=True), 3, 2, "float64", False, False, training)
+    traced = cell(1, 1, lambda _: shapes, input_bias=False)(step)
+    return Request(Form(traced, 6, masked=True), 3, 2, "float64", False, False, training)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from rnngpu.backends.numpy.printer import Listing, print_program
 from rnngpu.backends.numpy.products import Factor
 from rnngpu.backends.numpy.runtime import NAMESPACE
 from rnngpu.trace.graph import Node, Slot
-from rnngpu.trace.program import Program
+from rnngpu.trace.program import STATISTICS, Program
 
 CHUNK_BYTES = 512 << 10  # of temporaries: about half a core's L2 cache
 _FLOPS_PER_MICROSECOND = 5e4
@@ -74,7 +74,8 @@ def _run_direction(program: Program, dtype: np.dtype[Any], job: Job, direction: 
         if node.op == "flag":
             return np.asarray(job.flags[direction][slot.name][:, None])
         first = direction * program.buffers[slot.name].width + slot.offset
-        return np.asarray(job.buffers[slot.name][:, first : first + node.width])
+        width = 1 if slot.name == STATISTICS else node.width
+        return np.asarray(job.buffers[slot.name][:, first : first + width])
 
     parameters = [
         _parameter(node, job.parameters[direction], layout) for node in listing.parameters

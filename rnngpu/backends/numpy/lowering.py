@@ -8,7 +8,14 @@ from typing import NamedTuple
 from rnngpu.trace.graph import Graph, Node, ancestors
 from rnngpu.trace.program import Program, Store
 
-_RENAMED = {"sub": "subtract", "mul": "multiply", "le": "less_equal"}
+_RENAMED = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "le": "less_equal",
+    "lt": "less",
+    "eq": "equal",
+}
 
 
 class Phase(IntEnum):
@@ -25,7 +32,7 @@ class Lowered(NamedTuple):
     states: list[Node]
     next_states: list[Node]
     stores: list[Store]
-    sums: list[Store]
+    sums: list[Node]  # for each of the program's summed nodes, once
 
 
 def lower(program: Program) -> Lowered:
@@ -33,13 +40,13 @@ def lower(program: Program) -> Lowered:
     new: dict[Node, Node] = {}
     written = [node for _, node in (*program.stores, *program.sums)]
     for node in ancestors([*program.states, *program.next_states, *written]):
-        new[node] = _lower_node(graph, node, tuple(new[arg] for arg in node.args))
+        new[node] = _lower_node(graph, program, node, tuple(new[arg] for arg in node.args))
     states = [new[node] for node in program.states]
     next_states = [new[node] for node in program.next_states]
-    stores, sums = (
-        [Store(slot, new[node]) for slot, node in own] for own in (program.stores, program.sums)
-    )
-    recurrent = set(ancestors([*states, *next_states]))
+    stores = [Store(slot, new[node]) for slot, node in program.stores]
+    sums = [new[node] for node in dict.fromkeys(node for _, node in program.sums)]
+    operands = [new[node] for product in program.products for node in product.operands]
+    recurrent = set(ancestors([*states, *next_states, *operands]))
     phases: dict[Node, Phase] = {}
     for node in ancestors([*recurrent, *(new[node] for node in written)]):
         phase = max((phases[arg] for arg in node.args), default=Phase.ONCE)
@@ -52,17 +59,29 @@ def lower(program: Program) -> Lowered:
     return Lowered(phases, states, next_states, stores, sums)
 
 
-def _lower_node(graph: Graph, node: Node, args: tuple[Node, ...]) -> Node:
-    apply = graph.apply
+def _lower_node(graph: Graph, program: Program, node: Node, args: tuple[Node, ...]) -> Node:
+    def apply(op: str, *operands: Node) -> Node:
+        return graph.node(op, operands, max(operand.width for operand in operands))
+
     if node.op == "result":
         weights, part, parts = node.ref
         product = graph.node("product", args, node.width, (weights, parts))
         return graph.node("part", (product,), node.width, part)
+    if node.op == "sigmoid" and program.magnifies_errors:
+        decay = apply("exp", apply("negative", args[0]))
+        return apply("divide", graph.one, apply("add", decay, graph.one))
     if node.op == "sigmoid":
-        # NumPy's tanh is vectorised and cannot overflow, which exp can.
+        # NumPy's tanh is quicker than its exp and a division.
         half = graph.const(0.5)
         centred = apply("tanh", apply("multiply", args[0], half))
         return apply("add", apply("multiply", centred, half), half)
+    if node.op == "rsqrt":
+        return apply("divide", graph.one, apply("sqrt", args[0]))
+    if node.op == "softplus":
+        return apply("logaddexp", args[0], graph.zero)
+    if node.op == "variance":
+        centred_slices = [apply("subtract", arg, apply("mean", *args)) for arg in args]
+        return apply("mean", *(apply("multiply", own, own) for own in centred_slices))
     if node.op == "relu":
         return apply("maximum", args[0], graph.zero)
     if node.op == "lerp":

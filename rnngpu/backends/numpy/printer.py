@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from rnngpu.backends.numpy.lowering import Lowered, Phase, lower
 from rnngpu.trace.graph import Node
-from rnngpu.trace.program import Program
+from rnngpu.trace.program import STATISTICS, Program
 
-_BOOLEAN = ("flag", "less_equal", "logical_not")
+_BOOLEAN = ("flag", "less_equal", "less", "equal", "logical_not")
 
 
 class Listing(NamedTuple):
@@ -39,7 +39,7 @@ class _Printer:
         for node in self.nodes:
             for arg in node.args:
                 self.users[arg].append(node)
-        self.written = {node for _, node in (*lowered.stores, *lowered.sums)}
+        self.written = {*(node for _, node in lowered.stores), *lowered.sums}
         self.lines: dict[Phase, list[str]] = {phase: [] for phase in Phase}
         self.names: dict[Node, str] = {}
         self.tapes: set[str] = set()
@@ -71,9 +71,10 @@ class _Printer:
             if self.names[following] != tape:
                 loop.append(f"copyto({self._at_step(tape)}, {self._read(following, Phase.LOOP)})")
             after.append(f"copyto(states[{index}], {tape}[-1])")
-        for index, (_, node) in enumerate(lowered.stores):
-            after.append(f"copyto(outputs[{index}], {self.names[node]})")
-        for index, node in enumerate(dict.fromkeys(node for _, node in lowered.sums)):
+        for index, (slot, node) in enumerate(lowered.stores):
+            columns = "[..., :1]" * (slot.name == STATISTICS)
+            after.append(f"copyto(outputs[{index}], {self.names[node]}{columns})")
+        for index, node in enumerate(lowered.sums):
             after.append(f"add_steps({self.names[node]}, sums[{index}])")
         lines = [
             "def bind(steps, rows, dtype, parameters):",

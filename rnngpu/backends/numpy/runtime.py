@@ -24,13 +24,25 @@ def select(condition: HostArray, chosen: HostArray, otherwise: HostArray, out: H
     np.copyto(out, chosen, where=condition)
 
 
+def fill(value: HostArray, out: HostArray) -> None:
+    np.copyto(out, value)
+
+
+def mean(*arrays: HostArray) -> None:
+    """Over the columns of all arrays but the last, which gets it in every column."""
+    *slices, out = arrays
+    total = sum(np.add.reduce(own, -1, keepdims=True) for own in slices)
+    np.copyto(out, total / (len(slices) * out.shape[-1]))
+
+
 def add_steps(tape: HostArray, total: HostArray) -> None:
     total += tape.sum(0)
 
 
-_FROM_NUMPY = "add subtract multiply maximum tanh less_equal logical_not array copyto"
+_FROM_NUMPY = """add subtract multiply divide negative maximum tanh exp log sqrt logaddexp
+less_equal less equal logical_not array copyto inf nan"""
 NAMESPACE = {
     **{name: getattr(np, name) for name in _FROM_NUMPY.split()},
-    **{own.__name__: own for own in (spread, keep, select, add_steps)},
+    **{own.__name__: own for own in (spread, keep, select, fill, mean, add_steps)},
     "empty": aligned_empty,
 }

@@ -98,7 +98,7 @@ def round_up(count: int, size: int) -> int:
 
 
 def product_shape(product: Product) -> ProductShape:
-    _, first_row, rows, columns, adjoint = product.weights
+    _, first_row, rows, columns, adjoint, _ = product.weights
     return ProductShape(
         results=len(product.results),
         output_width=product.results[0].width,

@@ -107,7 +107,7 @@ class CellPrinter:
 
     def _start(self) -> Iterator[str]:
         for k, product in enumerate(self.program.all_products):
-            name, first_row, _, columns, _ = product.weights
+            name, first_row, _, columns, *_ = product.weights
             yield f"product{k}.start(seat, {self._parameter(Slot(name, first_row * columns))});"
         for node in self.program.vectors:
             yield f"{variable(node)} = seat.read<{node.width}>({self._parameter(node.ref)});"

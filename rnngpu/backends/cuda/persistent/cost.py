@@ -83,7 +83,7 @@ def saved_microseconds(problem: Problem, device: Device, batch: int) -> float:
     """A step's share of the library's input product, if the plan makes that needless."""
     if problem.program.input_product is None:
         return 0.0
-    _, _, outputs, inputs, _ = problem.program.input_product.weights
+    _, _, outputs, inputs, *_ = problem.program.input_product.weights
     tokens = batch * problem.directions
     return max(
         costs.token_time(device, tokens * (outputs + inputs) * ITEM_BYTES[problem.dtype]),

@@ -172,7 +172,7 @@ def encodings(program: Program, dtype: str, tf32: bool, alone: bool) -> tuple[En
         else:
             # A scale for each step needs the largest of the row, which only its owner can know.
             local = Encoding(False, "Halves" if tf32 else "HalfPairs", "each_step")
-            if bounded.issuperset(product.operands):
+            if bounded.keys() >= {*product.operands}:
                 gather = local = local._replace(scaling="from_initial")
             elif tf32:
                 gather = Encoding(False, "Tf32", "none")

@@ -1,0 +1,68 @@
+"""Turns a cell's arrays into those that its programs take, and the results back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from rnngpu.arrays import Array, Kit
+from rnngpu.trace.graph import Weights
+from rnngpu.trace.passes import Passes
+
+
+def assembled(
+    passes: Passes, kit: Kit, parameters: Mapping[str, Array], dtype: str
+) -> dict[str, Array]:
+    """One direction's parameters, and the matrices that its products are joined into."""
+    arrays = dict(parameters)
+    for name, pieces in passes.assemblies.items():
+        shape = sum(piece.rows for piece in pieces), pieces[0].columns
+        has_heads = any(piece.heads > 1 for piece in pieces)
+        matrix = arrays[name] = (kit.zeros if has_heads else kit.empty)(shape, dtype)
+        for piece, part in _parts(kit, matrix, pieces):
+            part[...] = _rows_of(arrays[piece.name], piece)
+    return arrays
+
+
+def take_apart(passes: Passes, kit: Kit, gradients: dict[str, Array]) -> None:
+    """Moves the gradient of each assembled matrix into those of its pieces."""
+    for name, pieces in passes.assemblies.items():
+        if name not in gradients:
+            continue
+        for piece, part in _parts(kit, gradients.pop(name), pieces):
+            if piece.name in gradients:
+                own = _rows_of(gradients[piece.name], piece)
+                own[...] = own + part if piece.name in passes.accumulated else part
+
+
+def sliced_states(
+    passes: Passes, states: Sequence[Array | None], inputs: Mapping[str, Array]
+) -> list[Array | None]:
+    """The programs' states. Each array is `[directions, batch, width]`."""
+    sources = [*states, *(inputs[name] for name in passes.sequence_inputs)]
+    counts = [*passes.state_slices, *passes.sequence_inputs.values()]
+    return [
+        None if array is None else array.reshape(*array.shape[:2], count, -1)[:, :, index]
+        for array, count in zip(sources, counts, strict=True)
+        for index in range(count)
+    ] or [None]
+
+
+def joined_states(passes: Passes, kit: Kit, slices: Sequence[Array]) -> tuple[Array, ...]:
+    remaining = iter(slices)
+    groups = (list(islice(remaining, count)) for count in passes.state_slices)
+    return tuple(group[0] if len(group) == 1 else kit.concatenate(group) for group in groups)
+
+
+def _rows_of(parameter: Array, piece: Weights) -> Array:
+    return parameter if piece.heads else parameter[piece.first_row : piece.first_row + piece.rows]
+
+
+def _parts(kit: Kit, matrix: Array, pieces: Sequence[Weights]) -> list[tuple[Weights, Array]]:
+    """Each piece's place in the matrix, as a view of the piece's own shape."""
+    parts, first = [], 0
+    for piece in pieces:
+        rows = matrix[first : first + piece.rows]
+        parts.append((piece, kit.diagonal_blocks(rows, piece.heads) if piece.heads else rows))
+        first += piece.rows
+    return parts

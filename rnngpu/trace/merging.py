@@ -1,0 +1,54 @@
+"""Joins the products that share an operand, so that a step pays for one exchange and not several.
+
+A joined matrix is assembled from its pieces for each call. So is one with heads, with its zeros.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rnngpu.trace.graph import Graph, Node, Weights, ancestors
+
+Assemblies = dict[str, tuple[Weights, ...]]  # each matrix's pieces, from the top down
+
+
+class Merged(NamedTuple):
+    graph: Graph
+    nodes: dict[Node, Node]  # for each old node, the new one
+    assemblies: Assemblies
+
+
+def merge_products(roots: Sequence[Node]) -> Merged:
+    nodes = ancestors(roots)
+    groups: dict[Any, dict[Weights, None]] = defaultdict(dict)
+    for node in nodes:
+        if node.op == "result":
+            groups[_group(node)][node.ref.weights] = None
+
+    graph = Graph()
+    new: dict[Node, Node] = {}
+    names: dict[tuple[Weights, ...], str] = {}
+    for node in nodes:
+        args = tuple(new[arg] for arg in node.args)
+        pieces = tuple(groups[_group(node)]) if node.op == "result" else ()
+        if len(pieces) < 2 and not any(piece.heads for piece in pieces):
+            new[node] = graph.rebuilt(node, args)
+            continue
+        # No parameter's name holds a space.
+        name = names.setdefault(pieces, f"assembled {len(names)}")
+        rows = sum(piece.rows for piece in pieces)
+        joined = Weights(name, 0, rows, pieces[0].columns, heads=_aligned_heads(node))
+        above = sum(piece.rows for piece in pieces[: pieces.index(node.ref.weights)])
+        new[node] = graph.product(joined, args, node.width)[above // node.width + node.ref.part]
+    return Merged(graph, new, {name: pieces for pieces, name in names.items()})
+
+
+def _group(result: Node) -> tuple[Any, ...]:
+    return result.args, result.width, _aligned_heads(result)
+
+
+def _aligned_heads(result: Node) -> int:
+    """A backend can use the heads only if they divide a single slice on each side."""
+    return int(result.ref.weights.heads) if len(result.args) == result.ref.parts == 1 else 0
