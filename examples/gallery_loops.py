@@ -1,0 +1,54 @@
+"""The gallery's cells in plain torch, as one would write them without rnngpu."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+State = tuple[Tensor, ...]
+Named = Mapping[str, Tensor]
+Step = Callable[[Tensor, State, Named], State]  # the output is the first state
+
+
+def minimal_gated_unit(x: Tensor, state: State, p: Named) -> State:
+    (h,) = state
+    x_f, x_n = x.chunk(2, 1)
+    forget = torch.sigmoid(x_f + h @ p["w_f"].T)
+    candidate = torch.tanh(x_n + (forget * h) @ p["w_n"].T)
+    return (torch.lerp(h, candidate, forget),)
+
+
+def light_gru(x: Tensor, state: State, p: Named) -> State:
+    (h,) = state
+    recurrent = functional.layer_norm(h @ p["weight_hh"].T, p["gain"].shape, p["gain"])
+    keep, candidate = (x + recurrent).chunk(2, 1)
+    return (torch.lerp(candidate.relu(), h, keep.sigmoid()),)
+
+
+def coupled_lstm(x: Tensor, state: State, p: Named) -> State:
+    h, c = state
+    forget, candidate, show = torch.addmm(x, h, p["weight_hh"].T).chunk(3, 1)
+    c = torch.lerp(candidate.tanh(), c, forget.sigmoid())
+    return show.sigmoid() * c.tanh(), c
+
+
+def slstm(x: Tensor, state: State, p: Named) -> State:
+    h, c, n, m = state
+    heads = h.unflatten(1, (len(p["r_i"]), -1))
+    recurrent = [torch.einsum("bki,koi->bko", heads, p[f"r_{gate}"]).flatten(1) for gate in "ifzo"]
+    log_write, forget, candidate, show = (x + torch.cat(recurrent, 1)).chunk(4, 1)
+    log_keep = functional.logsigmoid(forget) + m.masked_fill(n <= 0, -torch.inf)
+    m = torch.maximum(log_keep, log_write)
+    write, keep = (log_write - m).exp(), (log_keep - m).exp()
+    c, n = keep * c + write * candidate.tanh(), keep * n + write
+    return show.sigmoid() * c / n, c, n, m
+
+
+def loop(step: Step, p: Named, x: Tensor, state: State) -> tuple[Tensor, State]:
+    """The input's product is taken for all steps at once."""
+    outputs = []
+    for row in functional.linear(x, p["weight_ih"], p["bias_ih"]).unbind():
+        state = step(row, state, p)
+        outputs.append(state[0])
+    return torch.stack(outputs), state
