@@ -20,7 +20,6 @@ from rnngpu.backends.combined import CombinedBackend
 from rnngpu.backends.triton.plan import TritonPlan
 from rnngpu.dispatch import Request, backends_for, candidates, failure_of, route_for
 from rnngpu.engine import Route
-from rnngpu.layer import request_for
 from rnngpu.scan_arguments import checked_arguments
 from rnngpu.selection import current_selection
 from rnngpu.trace.cell import Cell
@@ -60,23 +59,11 @@ def _module_lines(module: Any, *args: Any, **kwargs: Any) -> Iterator[str]:
         yield from ("  the first layer", *first, "  each layer above it", *upper)
 
 
-def _scan_lines(
-    cell: Cell,
-    params: Any,
-    x: Any,
-    state: Any = None,
-    lengths: Any = None,
-    reverse: Any = False,
-    *,
-    mask: Any = None,
-    resets: Any = None,
-) -> Iterator[str]:
-    arguments = checked_arguments(cell, params, x, state, lengths, reverse, mask, resets)
-    hidden, timeline, layout = arguments.hidden, arguments.timeline, arguments.timeline.layout
-    absent = frozenset({"bias_ih", "bias_hh"} - arguments.params.keys())
+def _scan_lines(cell: Cell, *args: Any, **kwargs: Any) -> Iterator[str]:
+    arguments = checked_arguments(cell, *args, **kwargs)
+    hidden, layout = arguments.hidden, arguments.timeline.layout
     for function, training in (("scan", False), ("scan_vjp", True)):
-        layer = cell, arguments.params["weight_ih"].shape[1], hidden, absent
-        request = request_for(*layer, timeline, arguments.dtype, arguments.tf32, training)
+        request = arguments.request(training)
         yield _heading(f"{function}({cell.name}, hidden size {hidden})", request, layout)
         if layout.rows:
             yield from _route_lines(request, arguments.kit)
@@ -89,6 +76,7 @@ def _heading(title: str, request: Request, layout: Layout) -> str:
         "packed": request.packed,
         "masked": request.form.masked,
         "resets": request.form.resets,
+        "all states": request.form.all_states,
     }
     facts = [f"T = {layout.steps}", f"B = {layout.batch}", request.dtype]
     facts += [trait for trait, present in traits.items() if present]

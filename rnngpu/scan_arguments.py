@@ -10,8 +10,17 @@ import numpy as np
 
 from rnngpu.arrays import HOST, Array, Kit, kit_of
 from rnngpu.backends.base import Layout
+from rnngpu.dispatch import Request
+from rnngpu.layer import request_for
+from rnngpu.signature import (
+    Signature,
+    check_cell,
+    check_input_names,
+    check_input_shape,
+    signature_of,
+)
 from rnngpu.timeline import Timeline, check_rows, checked_lengths, padded_timeline
-from rnngpu.trace.cell import Cell, gate_count, parameter_shapes, state_widths
+from rnngpu.trace.cell import OPTIONAL_BIASES, Cell, gate_count
 
 Shape = tuple[int, ...]
 
@@ -29,25 +38,49 @@ class Arguments(NamedTuple):
     initial: list[Array | None]
     state_shapes: list[Shape]
     timeline: Timeline
+    signature: Signature
+    rng: np.random.Generator | None
+    inputs: dict[str, Array]
+    all_states: bool
+
+    def request(self, training: bool) -> Request:
+        absent = frozenset(self.signature.parameters.keys() - self.params.keys())
+        absent = absent.union(self.signature.masks) if self.rng is None else absent
+        layer = self.cell, self.x.shape[2], self.hidden, absent
+        return request_for(*layer, self.timeline, self.dtype, self.tf32, training, self.all_states)
 
 
 def checked_arguments(
-    cell: Any, params: Any, x: Any, state: Any, lengths: Any, reverse: Any, mask: Any, resets: Any
+    cell: Any,
+    params: Any,
+    x: Any,
+    state: Any = None,
+    lengths: Any = None,
+    reverse: Any = False,
+    mask: Any = None,
+    resets: Any = None,
+    rng: Any = None,
+    inputs: Any = None,
+    all_states: Any = False,
 ) -> Arguments:
-    if not isinstance(cell, Cell):
-        raise TypeError(f"cell must be one of rnngpu.cells, got {type(cell).__name__}")
+    check_cell(cell)
     kit = _kit_of("x", x)
     dtype = kit.dtype_of(x)
     if dtype not in _DTYPES:
         raise TypeError(f"x is {dtype}, but must be one of {', '.join(_DTYPES)}")
     if x.ndim != 3 or x.shape[2] == 0:
         raise ValueError(f"x must have shape (steps, batch, features > 0), got {x.shape}")
-    if not isinstance(reverse, bool | np.bool_):
-        raise TypeError(f"reverse must be a bool, got {type(reverse).__name__}")
+    for name, switch in (("reverse", reverse), ("all_states", all_states)):
+        if not isinstance(switch, bool | np.bool_):
+            raise TypeError(f"{name} must be a bool, got {type(switch).__name__}")
+    if not (rng is None or isinstance(rng, np.random.Generator)):
+        raise TypeError(f"rng must be a numpy.random.Generator or None, got {type(rng).__name__}")
     steps, batch, features = x.shape
     check_rows("x", steps * batch)
     hidden = _checked_hidden_size(cell, params, kit, dtype, features)
-    state_shapes: list[Shape] = [(batch, width) for width in state_widths(cell, hidden)]
+    signature = signature_of(cell, hidden)
+    inputs = _checked_inputs(cell, signature, inputs, kit, x)
+    state_shapes: list[Shape] = [(batch, width) for width in signature.states]
     initial = checked_state("state", state, kit, dtype, state_shapes)
     layout = Layout(steps, batch)
     with kit.current():
@@ -60,8 +93,9 @@ def checked_arguments(
             None if resets is None else _checked_flags("resets", resets, kit, layout),
         )
         tf32 = dtype == "float32" and not kit.on_host and _cupy_allows_tf32()
+    arrays = dict(params), x, initial, state_shapes, timeline
     return Arguments(
-        cell, hidden, kit, dtype, tf32, dict(params), x, initial, state_shapes, timeline
+        cell, hidden, kit, dtype, tf32, *arrays, signature, rng, inputs, bool(all_states)
     )
 
 
@@ -102,16 +136,29 @@ def _checked_hidden_size(cell: Cell, params: Any, kit: Kit, dtype: str, features
             f"got {weight.shape}"
         )
     hidden: int = weight.shape[0] // gates
-    shapes = {"weight_ih": (gates * hidden, features), **parameter_shapes(cell, hidden)}
+    shapes = {"weight_ih": (gates * hidden, features), **signature_of(cell, hidden).parameters}
     for name in params:
         if name not in shapes:
             raise ValueError(f"params has {name!r}, but this {cell.name} takes {', '.join(shapes)}")
     for name, shape in shapes.items():
         if name in params:
             checked_array(f"params[{name!r}]", params[name], kit, dtype, shape)
-        elif not name.startswith("bias_"):
+        elif name not in OPTIONAL_BIASES:
             raise ValueError(f"params lacks {name!r}, which {cell.name} needs")
     return hidden
+
+
+def _checked_inputs(
+    cell: Cell, signature: Signature, inputs: Any, kit: Kit, x: Array
+) -> dict[str, Array]:
+    check_input_names(cell, signature, inputs)
+    for name, (width, each_step, _) in signature.given.items():
+        what, own = f"inputs[{name!r}]", inputs[name]
+        _check_place(what, own, kit)
+        if own.dtype.kind not in "biuf":
+            raise TypeError(f"{what} must hold real numbers, got {own.dtype}")
+        check_input_shape(name, own.shape, x.shape[:2] if each_step else x.shape[1:2], width)
+    return dict(inputs or {})
 
 
 def _checked_lengths(lengths: Any, kit: Kit, layout: Layout) -> Array:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from rnngpu.arrays import Array
+from rnngpu.dtypes import wide_dtype
 from rnngpu.engine import THE_INPUT
-from rnngpu.layer import Call, request_for
+from rnngpu.layer import Call
 from rnngpu.scan_arguments import Arguments, checked_arguments, checked_array, checked_state
+from rnngpu.scan_masks import drawn_masks
 from rnngpu.trace.cell import Cell
 
 State = tuple[Array, ...]
@@ -25,18 +30,26 @@ def scan(
     *,
     mask: Any = None,
     resets: Any = None,
+    rng: np.random.Generator | None = None,
+    inputs: Mapping[str, Array] | None = None,
+    all_states: bool = False,
 ) -> tuple[Array, State]:
     """Runs `cell` over `x`, of shape `[T, B, I]`, and gives the outputs and the final state.
 
-    `params` holds `weight_ih`, `weight_hh`, for a projected LSTM `weight_hr`, and optionally
-    `bias_ih` and `bias_hh`, all shaped as in torch. `state` is a tuple of `[B, H]` arrays, zero by
-    default. These arrays share `x`'s library, device and dtype, and so do the results.
+    `params` holds `weight_ih` and the cell's parameters, shaped as in torch; `bias_ih` and
+    `bias_hh` may be left out. `state` is a tuple of `[B, H]` arrays, zero by default. These arrays
+    share `x`'s library, device and dtype, and so do the results.
 
     Past `lengths` (`[B]` integers) and where `mask` (`[T, B]` booleans) is false, the output is
     zero and the state is held. Where `resets` (`[T, B]` booleans) is true, the state is zeroed
     before the step. `reverse` runs from the last step to the first.
+
+    The cell's random masks are drawn from `rng`; without one they take their expectation, as in
+    evaluation. `inputs` holds its other untrained inputs. With `all_states`, each state comes back
+    as `[T, B, H]`, for every step.
     """
-    arguments = checked_arguments(cell, params, x, state, lengths, reverse, mask, resets)
+    options = mask, resets, rng, inputs, all_states
+    arguments = checked_arguments(cell, params, x, state, lengths, reverse, *options)
     y, final, _ = _run(arguments, training=False)
     return y, final
 
@@ -51,6 +64,9 @@ def scan_vjp(
     *,
     mask: Any = None,
     resets: Any = None,
+    rng: np.random.Generator | None = None,
+    inputs: Mapping[str, Array] | None = None,
+    all_states: bool = False,
 ) -> tuple[Array, State, Callable[..., Gradients]]:
     """Like `scan`, and also gives `backward(d_y, d_final_state) -> (d_params, d_x, d_state)`.
 
@@ -58,16 +74,18 @@ def scan_vjp(
     called any number of times. It reads `x`, `params`, `mask` and `resets` again, so change them
     in place only after its last call.
     """
-    arguments = checked_arguments(cell, params, x, state, lengths, reverse, mask, resets)
+    options = mask, resets, rng, inputs, all_states
+    arguments = checked_arguments(cell, params, x, state, lengths, reverse, *options)
     y, final, pull_back = _run(arguments, training=True)
     kit, dtype, y_shape = arguments.kit, arguments.dtype, y.shape
+    final_shapes = [own.shape for own in final]
 
     def backward(
         d_y: Array | None = None, d_final_state: Sequence[Array | None] | None = None
     ) -> Gradients:
         if d_y is not None:
             checked_array("d_y", d_y, kit, dtype, y_shape)
-        d_final = checked_state("d_final_state", d_final_state, kit, dtype, arguments.state_shapes)
+        d_final = checked_state("d_final_state", d_final_state, kit, dtype, final_shapes)
         with kit.current():
             return pull_back(d_y, d_final)
 
@@ -75,7 +93,8 @@ def scan_vjp(
 
 
 def _run(arguments: Arguments, training: bool) -> tuple[Array, State, Callable[..., Gradients]]:
-    cell, hidden, kit, dtype, tf32, params, x, initial, _, timeline = arguments
+    kit, dtype, params, x = arguments.kit, arguments.dtype, arguments.params, arguments.x
+    widths, all_states = arguments.signature.widths, arguments.all_states
     steps, batch, features = x.shape
     if steps * batch == 0:
         return _run_empty(arguments)
@@ -87,6 +106,12 @@ def _run(arguments: Arguments, training: bool) -> tuple[Array, State, Callable[.
         return tuple(kit.dense(state[0], dtype) for state in states)
 
     def pull_back(d_y: Array | None, d_final: Sequence[Array | None]) -> Gradients:
+        if all_states:
+            parts = zip((d_y, *d_final), widths, strict=True)
+            d_y = kit.concatenate(
+                [kit.zeros((steps, batch, w), dtype) if d is None else d for d, w in parts]
+            )
+            d_final = [None] * len(d_final)
         d_y = None if d_y is None else d_y.reshape(steps * batch, -1)
         d_params, d_x, d_initial = call.backward(
             [params], saved, d_y, stacked(d_final), {THE_INPUT, *params}
@@ -95,12 +120,29 @@ def _run(arguments: Arguments, training: bool) -> tuple[Array, State, Callable[.
         ordered = {name: d_params[0][name] for name in params}
         return ordered, d_x.reshape(steps, batch, features), unstacked(d_initial)
 
-    absent = frozenset({"bias_ih", "bias_hh"} - params.keys())
-    request = request_for(cell, features, hidden, absent, timeline, dtype, tf32, training)
     with kit.current():
-        call = Call.prepare(request, kit, timeline)
-        y, final, saved = call.forward([params], x.reshape(-1, features), stacked(initial))
-        return y.reshape(steps, batch, -1), unstacked(final), pull_back
+        call = Call.prepare(arguments.request(training), kit, arguments.timeline)
+        initial, inputs = stacked(arguments.initial), _untrained_inputs(arguments)
+        y, final, saved = call.forward([params], x.reshape(-1, features), initial, inputs)
+        y = y.reshape(steps, batch, -1)
+        if not all_states:
+            return y, unstacked(final), pull_back
+        y, *states = (kit.dense(y[..., a:b], dtype) for a, b in pairwise([0, *accumulate(widths)]))
+        return y, tuple(states), pull_back
+
+
+def _untrained_inputs(arguments: Arguments) -> dict[str, Array]:
+    """As the engine takes them, and none in the caller's memory."""
+    kit, signature, layout = arguments.kit, arguments.signature, arguments.timeline.layout
+    inputs = {}
+    for name, (width, each_step, _) in signature.given.items():
+        dtype = arguments.dtype if each_step else wide_dtype(arguments.dtype)
+        own = kit.empty((layout.steps if each_step else 1, layout.batch, width), dtype)
+        own[...] = arguments.inputs[name]
+        inputs[name] = own.reshape(-1, width) if each_step else own
+    if arguments.rng is not None:
+        inputs |= drawn_masks(signature.masks, arguments.rng, kit, layout)
+    return inputs
 
 
 def _run_empty(arguments: Arguments) -> tuple[Array, State, Callable[..., Gradients]]:
@@ -115,8 +157,11 @@ def _run_empty(arguments: Arguments) -> tuple[Array, State, Callable[..., Gradie
 
     def pull_back(d_y: Array | None, d_final: Sequence[Array | None]) -> Gradients:
         d_params = {name: kit.zeros(own.shape, dtype) for name, own in arguments.params.items()}
+        d_final = [None] * len(shapes) if arguments.all_states else d_final
         return d_params, kit.zeros(arguments.x.shape, dtype), copied(d_final)
 
     with kit.current():
-        y = kit.zeros((*arguments.x.shape[:2], shapes[0][1]), dtype)
-        return y, copied(arguments.initial), pull_back
+        y, *states = (
+            kit.zeros((*arguments.x.shape[:2], w), dtype) for w in arguments.signature.widths
+        )
+        return y, tuple(states) if arguments.all_states else copied(arguments.initial), pull_back

@@ -24,7 +24,7 @@ def test_the_public_names_are_exactly_these():
 
 @pytest.mark.parametrize("function", [rnngpu.scan, rnngpu.scan_vjp])
 def test_the_arguments_of_scan_keep_their_names_and_order(function):
-    names = "cell params x state lengths reverse mask resets"
+    names = "cell params x state lengths reverse mask resets rng inputs all_states"
     assert list(inspect.signature(function).parameters) == names.split()
 
 

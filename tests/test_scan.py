@@ -180,7 +180,11 @@ def zeros(*shape, dtype="float32"):
 WEIGHTS = {"weight_ih": zeros(16, 2), "weight_hh": zeros(16, 4)}
 GOOD = {"cell": cells.lstm, "params": WEIGHTS, "x": zeros(5, 3, 2)}
 BAD = [
-    ({"cell": "lstm"}, TypeError, "cell must be one of rnngpu.cells, got str"),
+    (
+        {"cell": "lstm"},
+        TypeError,
+        "cell must be one of rnngpu.cells or made by @rnngpu.cell, got str",
+    ),
     ({"cell": cells.gru}, ValueError, "params['weight_ih'] must have shape (3 * hidden size, 2)"),
     ({"cell": cells.lstm.variant(proj_size=4)}, ValueError, "proj_size is 4, but must be below"),
     ({"x": torch.zeros(5, 3, 2)}, TypeError, "x must be a plain NumPy or CuPy array, got Tensor"),

@@ -1,4 +1,4 @@
-"""Drop-in replacements for the recurrent layers of `torch.nn`."""
+"""Drop-in replacements for the recurrent layers of `torch.nn`, and layers of any cell."""
 
 try:
     import torch as _torch  # noqa: F401
@@ -11,5 +11,6 @@ except ModuleNotFoundError as error:
 
 from rnngpu.nn.cells import GRUCell, LSTMCell, RNNCell
 from rnngpu.nn.layers import GRU, LSTM, RNN
+from rnngpu.nn.recurrent import Recurrent
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "Recurrent"]

@@ -30,15 +30,23 @@ def check_input(x: Any, ranks: tuple[int, ...], features: int, rank_error: type[
 
 
 def checked_states(
-    hx: Any, axes: tuple[int, ...], widths: tuple[int, ...], x: Tensor, dtype: torch.dtype
+    hx: Any,
+    axes: tuple[int, ...],
+    widths: tuple[int, ...],
+    x: Tensor,
+    dtype: torch.dtype,
+    bare: bool = True,
 ) -> Sequence[Tensor | None]:
-    """`dtype` is the call's, which under autocast is not the input's."""
+    """`dtype` is the call's, which under autocast is not the input's. A `bare` lone state must
+    not be in a tuple."""
     if hx is None:
         return (None,) * len(widths)
-    states = (hx,) if len(widths) == 1 else hx
+    alone = len(widths) == 1 and (bare or isinstance(hx, Tensor))
+    states = (hx,) if alone else hx
     if not isinstance(states, (tuple, list)) or len(states) != len(widths):
         got = f"{len(hx)} items" if isinstance(hx, (tuple, list)) else type(hx).__name__
-        raise RuntimeError(f"hx must be a pair of tensors (h, c), got {got}")
+        expected = "a pair of tensors (h, c)" if bare else f"a tuple of {len(widths)} tensors"
+        raise RuntimeError(f"hx must be {expected}, got {got}")
     for index, state in enumerate(states):
         shape = (*axes, widths[index])
         if not isinstance(state, Tensor):
@@ -53,7 +61,7 @@ def checked_states(
             fault = f"has dtype {state.dtype}, but input has {x.dtype}"
         else:
             continue
-        raise RuntimeError(f"{'hx' if len(widths) == 1 else f'hx[{index}]'} {fault}")
+        raise RuntimeError(f"{'hx' if alone else f'hx[{index}]'} {fault}")
     return states
 
 

@@ -14,7 +14,6 @@ from rnngpu.nn import arguments
 from rnngpu.nn.kit import torch_kit
 from rnngpu.nn.modes import check_eager, is_differentiated, outside_dynamo, refuse
 from rnngpu.nn.stack import (
-    BIASES,
     Prepared,
     read_weights,
     request_of,
@@ -24,7 +23,7 @@ from rnngpu.nn.stack import (
     variant_of,
 )
 from rnngpu.timeline import check_rows, padded_timeline
-from rnngpu.trace.cell import Cell
+from rnngpu.trace.cell import OPTIONAL_BIASES, Cell
 
 
 class SingleStep(torch.nn.RNNCellBase):
@@ -52,7 +51,9 @@ class SingleStep(torch.nn.RNNCellBase):
     def _prepare(self, input: Tensor, hx: Any = None) -> Prepared:
         check_eager()
         # A stock cell uses each bias that it has, whatever `bias` says.
-        absent = tuple([name for name in BIASES if self._parameters.get(name, True) is None])
+        absent = tuple(
+            [name for name in OPTIONAL_BIASES if self._parameters.get(name, True) is None]
+        )
         stack = stack_of(self._cell(), self.input_size, self.hidden_size, absent, None, 1)
         arguments.check_input(input, (1, 2), self.input_size, ValueError)
         for state in hx if isinstance(hx, (tuple, list)) else (hx,):
@@ -60,7 +61,7 @@ class SingleStep(torch.nn.RNNCellBase):
                 raise ValueError(f"hx must have 1 or 2 dimensions, got shape {tuple(state.shape)}")
         weights, dtype = read_weights(self, stack, input, RuntimeError)
         axes = (input.shape[0],) if input.dim() == 2 else ()
-        initial = arguments.checked_states(hx, axes, stack.widths, input, dtype)
+        initial = arguments.checked_states(hx, axes, stack.signature.states, input, dtype)
         kit, layout = torch_kit(input.device), Layout(1, axes[0] if axes else 1)
         check_rows("input", layout.batch)
         timeline = padded_timeline(kit, layout, (False,))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from rnngpu.engine import THE_INPUT
+from rnngpu.engine import NO_INPUTS, THE_INPUT
 from rnngpu.layer import Call
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES
 from rnngpu.nn.modes import check_unbatched
@@ -22,6 +22,7 @@ class Site(NamedTuple):
     names: tuple[str, ...]  # of one direction's weights
     states: int
     state_axes: tuple[int, ...]  # the caller's shape for (directions, batch)
+    inputs: Mapping[str, Tensor] = NO_INPUTS  # untrained, and never the caller's own tensors
 
 
 def infer(site: Site, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
@@ -47,7 +48,12 @@ class Recurrence(torch.autograd.Function):
         if call.route.backend.on_host and rows.data_ptr() == x.data_ptr():
             # It came back through NumPy without the counter that tells of an in-place edit.
             rows = x.view_as(rows)
-        saved[INPUT] = rows  # last, since the buffer that becomes an output must be our own
+        # What others hold goes last, since the buffer that becomes an output must be our own.
+        saved[INPUT] = rows
+        if site.inputs:
+            for name in call.route.passes.step_inputs.values():
+                saved[name] = saved.pop(name)
+            site = site._replace(inputs=NO_INPUTS)  # so that autograd alone keeps them alive
         buffers = tuple(saved.values())
         ctx.site, ctx.buffer_names, ctx.x_shape = site, tuple(saved), x.shape
         ctx.flag_versions = _flag_versions(call)
@@ -101,7 +107,7 @@ def _forward(
     site: Site, x: Tensor, initial: Sequence[Tensor | None], weights: Sequence[Tensor]
 ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
     y, final, saved = site.call.forward(
-        _by_direction(site, weights), _as_rows(x), _in_three_axes(site, initial)
+        _by_direction(site, weights), _as_rows(x), _in_three_axes(site, initial), site.inputs
     )
     # A view could be neither edited nor detached in place, so these are reshaped where they lie.
     if x.dim() != 2:
@@ -113,7 +119,7 @@ def _backward(
     ctx: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     site: Site = ctx.site
-    call, names, states, _ = site
+    call, names, states, _, _ = site
     if _flag_versions(call) != ctx.flag_versions:
         raise RuntimeError(
             "mask or resets has been modified by an inplace operation since the layer's call, "

@@ -1,161 +1,84 @@
-"""`RNN`, `LSTM` and `GRU`. The stock classes make the parameters; only the call is replaced."""
+"""`RNN`, `LSTM` and `GRU`. The stock classes make their own parameters; the call is replaced."""
 
 from __future__ import annotations
 
+from numbers import Real
 from operator import index
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.nn.utils.rnn import PackedSequence
 
 from rnngpu import cells
-from rnngpu.backends.base import Layout
-from rnngpu.nn import arguments
-from rnngpu.nn.kit import torch_kit
-from rnngpu.nn.modes import check_eager, is_differentiated, outside_dynamo, refuse
-from rnngpu.nn.stack import (
-    BIASES,
-    Prepared,
-    read_weights,
-    request_of,
-    returned_state,
-    run_stack,
-    stack_of,
-    variant_of,
-)
-from rnngpu.timeline import check_rows, packed_timeline, padded_timeline
-from rnngpu.trace.cell import Cell
+from rnngpu.nn.sequence import SequenceModule, check_reverse
+from rnngpu.nn.stack import Options, variant_of
+from rnngpu.nn.starts import add_parameters, initialise, names_by_direction
+from rnngpu.trace.cell import Cell, check_probability
+
+_RATES = ("recurrent_dropout", "zoneout")
 
 
-class Layer(torch.nn.RNNBase):
-    # Options have their defaults on the class, so that a stock module can change class in place.
-    reverse: bool = False
+class Layer(SequenceModule, torch.nn.RNNBase):
+    # The cell's options that are switched on. They are not read from attributes of their names,
+    # since a subclass may well have a `layer_norm` of its own.
+    _options: Options = ()
 
-    def __init__(self, *args: Any, reverse: bool = False, **kwargs: Any) -> None:
-        if not isinstance(reverse, bool):
-            raise TypeError(f"reverse must be a bool, got {type(reverse).__name__}")
-        super().__init__(*args, **kwargs)
-        if reverse and self.bidirectional:
-            raise ValueError("reverse=True is for one direction, but bidirectional is True")
-        self.reverse = reverse
-
-    def forward(
+    def __init__(
         self,
-        input: Tensor | PackedSequence,
-        hx: Any = None,
-        *,
-        lengths: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-    ) -> tuple[Any, Any]:
-        """Returns the output and the final state, as the stock layer does.
+        *args: Any,
+        reverse: bool = False,
+        layer_norm: bool = False,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        cells.rnn.variant(
+            layer_norm=layer_norm, recurrent_dropout=recurrent_dropout, zoneout=zoneout
+        )
+        super().__init__(*args, **kwargs)
+        check_reverse(reverse, self.bidirectional)
+        self.reverse, self.layer_norm = reverse, layer_norm
+        self.recurrent_dropout, self.zoneout = float(recurrent_dropout), float(zoneout)
+        if layer_norm:
+            self._options += (("layer_norm", True),)
+        if self._options:
+            self._add_parameters()
 
-        Args:
-            lengths: `[B]` integers, on any device. Past its length, a sequence's output is zero
-                and its state is held.
-            mask: booleans with the input's leading axes. Where false, the step is skipped likewise.
-            resets: booleans with the input's leading axes. Where true, every layer's state is
-                zeroed before the step.
-        """
-        if is_dynamo_compiling():
-            eager = outside_dynamo(Layer.forward)
-            return eager(self, input, hx, lengths=lengths, mask=mask, resets=resets)
-        prepared = self._prepare(input, hx, lengths=lengths, mask=mask, resets=resets)
-        y, *final = run_stack(prepared, self.dropout if self.training else 0.0)
-        output: Tensor | PackedSequence = y
-        if isinstance(input, PackedSequence):
-            output = input._replace(data=y)
-            if input.unsorted_indices is not None:
-                final = [state.index_select(1, input.unsorted_indices) for state in final]
-        if final[0].dtype is not y.dtype:
-            pairs = zip(final, prepared.initial, strict=True)
-            final = [returned_state(state, initial, y.dtype) for state, initial in pairs]
-        return output, final[0] if len(final) == 1 else tuple(final)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A rate may be changed between calls, as `dropout` may."""
+        if name in _RATES and isinstance(value, Real):
+            check_probability(name, value)
+            options = dict(self._options) | {name: float(value)}
+            self._options = tuple(item for item in options.items() if item[1])
+        super().__setattr__(name, value)
 
-    def flatten_parameters(self) -> None:
-        """Does nothing: the kernels read each weight where it lies."""
+    def reset_parameters(self) -> None:
+        if self._options and len(self._flat_weights_names) == len(self._stack().shapes):
+            initialise(self._stack(), self.named_parameters())
+        else:
+            super().reset_parameters()
 
     def extra_repr(self) -> str:
         options = "".join(f", {option}" for option in self._options_beyond_stock())
         return super().extra_repr() + options
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        refuse("TorchScript")
-
-    def _cell(self) -> Cell:
-        raise NotImplementedError
+    def _add_parameters(self) -> None:
+        """After all the stock ones, which one seed so leaves as they are in a stock layer."""
+        stack, like = self._stack(), self._flat_weights[0]
+        assert like is not None
+        added = add_parameters(self, stack, like.device, like.dtype)
+        self._all_weights = names_by_direction(stack)
+        self._flat_weights_names.extend(added)
+        self._init_flat_weights()
+        initialise(stack, added.items())
 
     def _options_beyond_stock(self) -> list[str]:
-        return ["reverse=True"] if self.reverse else []
-
-    def _prepare(
-        self,
-        input: Tensor | PackedSequence,
-        hx: Any = None,
-        *,
-        lengths: Any = None,
-        mask: Any = None,
-        resets: Any = None,
-    ) -> Prepared:
-        check_eager()
-        reverse = (False, True) if self.bidirectional else (self.reverse,)
-        layers, directions = self.num_layers, len(reverse)
-        cell, absent = self._cell(), () if self.bias else BIASES
-        stack = stack_of(cell, self.input_size, self.hidden_size, absent, layers, directions)
-        if isinstance(input, PackedSequence):
-            for name, value in (("lengths", lengths), ("mask", mask), ("resets", resets)):
-                if value is not None:
-                    raise ValueError(f"{name} is for padded input, but input is a PackedSequence")
-            x = input.data
-            arguments.check_input(x, (2,), self.input_size, RuntimeError)
-            check_rows("input", x.shape[0])
-            batch_sizes = arguments.checked_batch_sizes(input)
-            batch_axis: tuple[int, ...] = (int(batch_sizes[0]),)
-        else:
-            x = input
-            arguments.check_input(x, (2, 3), self.input_size, ValueError)
-            layout = self._layout(x.shape)
-            batch_axis = (layout.batch,) if x.dim() == 3 else ()
-
-        weights, dtype = read_weights(self, stack, x, ValueError)
-        axes = (layers * directions, *batch_axis)
-        initial = arguments.checked_states(hx, axes, stack.widths, x, dtype)
-        training = is_differentiated(*weights, x, *initial)
-        kit = torch_kit(x.device)
-        if isinstance(input, PackedSequence):
-            timeline = packed_timeline(kit, batch_sizes, reverse)
-            if hx is not None and input.sorted_indices is not None:
-                order = input.sorted_indices
-                initial = [None if s is None else s.index_select(1, order) for s in initial]
-        else:
-            if lengths is not None:
-                lengths = arguments.placed_lengths(lengths, layout, kit, bool(batch_axis))
-            if mask is not None:
-                mask = arguments.placed_flags("mask", mask, x, kit, training)
-            if resets is not None:
-                resets = arguments.placed_flags("resets", resets, x, kit, training)
-            timeline = padded_timeline(kit, layout, reverse, lengths, mask, resets)
-        request = request_of(stack, timeline, dtype, "rnn", training)
-        state_axes = (directions, *batch_axis)
-        return Prepared(stack, kit, timeline, request, x, initial, weights, state_axes)
-
-    def _layout(self, shape: torch.Size) -> Layout:
-        if len(shape) == 2:
-            layout = Layout(shape[0], 1)
-        elif self.batch_first:
-            layout = Layout(shape[1], shape[0], True)
-        else:
-            layout = Layout(shape[0], shape[1])
-        if not layout.steps:
-            raise RuntimeError(f"input must have at least one step, got shape {tuple(shape)}")
-        check_rows("input", layout.steps * layout.batch)
-        return layout
+        own = [f"{name}={value}" for name, value in sorted(self._options)]
+        return own + ["reverse=True"] * self.reverse
 
 
 class RNN(Layer, torch.nn.RNN):
-    """`torch.nn.RNN`, which also takes `nonlinearity="sigmoid"` and `reverse=True`."""
+    """`torch.nn.RNN`, which also takes `nonlinearity="sigmoid"`, `reverse`, `layer_norm`,
+    `recurrent_dropout` and `zoneout`."""
 
     def __init__(
         self,
@@ -172,7 +95,7 @@ class RNN(Layer, torch.nn.RNN):
         self.nonlinearity, self.mode = nonlinearity, f"RNN_{nonlinearity.upper()}"
 
     def _cell(self) -> Cell:
-        return variant_of(cells.rnn, "nonlinearity", self.nonlinearity)
+        return variant_of(cells.rnn, "nonlinearity", self.nonlinearity, self._options)
 
     def _options_beyond_stock(self) -> list[str]:
         own = ["nonlinearity='sigmoid'"] if self.nonlinearity == "sigmoid" else []
@@ -180,16 +103,25 @@ class RNN(Layer, torch.nn.RNN):
 
 
 class LSTM(Layer, torch.nn.LSTM):
-    """`torch.nn.LSTM`, which also takes `reverse=True`."""
+    """`torch.nn.LSTM`, which also takes `reverse`, `peephole`, `layer_norm`, `recurrent_dropout`
+    and `zoneout`."""
+
+    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+        cells.lstm.variant(peephole=peephole)
+        if peephole:
+            self._options = (("peephole", True),)
+        super().__init__(*args, **kwargs)
+        self.peephole = peephole
 
     def _cell(self) -> Cell:
-        size = self.proj_size
-        return variant_of(cells.lstm, "proj_size", index(size)) if size else cells.lstm
+        if self.proj_size or self._options:
+            return variant_of(cells.lstm, "proj_size", index(self.proj_size), self._options)
+        return cells.lstm
 
 
 class GRU(Layer, torch.nn.GRU):
-    """`torch.nn.GRU`, which also takes `reverse=True`, and `reset_after=False` for the original
-    form, whose reset gate acts before the recurrent product."""
+    """`torch.nn.GRU`, which also takes `reverse`, `layer_norm`, `recurrent_dropout`, `zoneout`, and
+    `reset_after=False` for the original form, whose reset acts before the recurrent product."""
 
     reset_after: bool = True
 
@@ -199,7 +131,9 @@ class GRU(Layer, torch.nn.GRU):
         self.reset_after = reset_after
 
     def _cell(self) -> Cell:
-        return cells.gru if self.reset_after else variant_of(cells.gru, "reset_after", False)
+        if self._options or not self.reset_after:
+            return variant_of(cells.gru, "reset_after", bool(self.reset_after), self._options)
+        return cells.gru
 
     def _options_beyond_stock(self) -> list[str]:
         return ([] if self.reset_after else ["reset_after=False"]) + super()._options_beyond_stock()

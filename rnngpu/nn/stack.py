@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,14 +11,18 @@ from torch import Tensor
 
 from rnngpu.dispatch import Request
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
+from rnngpu.engine import NO_INPUTS
 from rnngpu.layer import Call, request_for
 from rnngpu.nn.function import Site, infer, record
+from rnngpu.nn.inputs import drawn_masks, spread_inputs
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES, TorchKit
 from rnngpu.nn.modes import autocast_dtype, is_castable
+from rnngpu.signature import Signature, signature_of
 from rnngpu.timeline import Timeline
-from rnngpu.trace.cell import Cell, gate_count, parameter_shapes, state_widths
+from rnngpu.trace.cell import Cell, gate_count
 
-BIASES = ("bias_ih", "bias_hh")
+Options = tuple[tuple[str, object], ...]
+
 _COMPUTED = frozenset(DTYPES[name] for name in ITEM_BYTES)
 
 
@@ -31,7 +35,8 @@ class Stack(NamedTuple):
     layers: int
     directions: int
     absent: frozenset[str]
-    widths: tuple[int, ...]  # of the states; the first is also each direction's output
+    signature: Signature
+    draws: bool  # random masks
     names: tuple[str, ...]  # of one direction's weights, as the cell knows them
     shapes: dict[str, tuple[int, ...]]  # of all weights, by the module's names and in its order
 
@@ -44,29 +49,30 @@ def stack_of(
     absent: tuple[str, ...],
     layers: int | None,
     directions: int,
+    training: bool = False,
 ) -> Stack:
     """`layers` is None for a module of one step, whose weights' names have no suffix."""
     features, hidden = int(features), int(hidden)  # stock cells take NumPy's integers too
     if hidden < 1:  # which stock cells, unlike stock layers, let through
         raise ValueError(f"hidden_size must be at least 1, got {hidden}")
-    widths = state_widths(cell, hidden)
-    recurrent = {k: v for k, v in parameter_shapes(cell, hidden).items() if k not in absent}
+    signature = signature_of(cell, hidden)
+    recurrent = {k: v for k, v in signature.parameters.items() if k not in absent}
+    lacking = frozenset(signature.parameters.keys() - recurrent)
+    lacking = lacking if training else lacking.union(signature.masks)
     shapes: dict[str, tuple[int, ...]] = {}
     for layer in range(layers or 1):
-        below = directions * widths[0] if layer else features
+        below = directions * signature.output if layer else features
         own = {"weight_ih": (gate_count(cell) * hidden, below), **recurrent}
         for direction in ("", "_reverse")[:directions]:
             suffix = "" if layers is None else f"_l{layer}{direction}"
             shapes |= {name + suffix: shape for name, shape in own.items()}
-    names = tuple(own)
-    return Stack(
-        cell, features, hidden, layers or 1, directions, frozenset(absent), widths, names, shapes
-    )
+    sizes, draws = (features, hidden, layers or 1, directions), training and bool(signature.masks)
+    return Stack(cell, *sizes, lacking, signature, draws, tuple(own), shapes)
 
 
 @lru_cache(maxsize=256)
-def variant_of(cell: Cell, option: str, value: object) -> Cell:
-    return cell.variant(**{option: value})
+def variant_of(cell: Cell, option: str, value: object, others: Options = ()) -> Cell:
+    return cell.variant(**{option: value}, **dict(others))
 
 
 class Prepared(NamedTuple):
@@ -80,11 +86,12 @@ class Prepared(NamedTuple):
     initial: Sequence[Tensor | None]
     weights: Sequence[Tensor]
     state_axes: tuple[int, ...]  # of one layer
+    inputs: Mapping[str, Tensor] = NO_INPUTS
 
     @property
     def upper_request(self) -> Request:
         """Of each layer above the first."""
-        return self.request._replace(features=self.stack.directions * self.stack.widths[0])
+        return self.request._replace(features=self.stack.directions * self.stack.signature.output)
 
     @property
     def has_no_values(self) -> bool:
@@ -122,6 +129,7 @@ def request_of(
     dtype: torch.dtype,
     tf32_switch: str,
     training: bool,
+    all_states: bool = False,
 ) -> Request:
     """`tf32_switch` is the one that the stock module follows: "rnn" or "matmul"."""
     # The getter behind `fp32_precision`, which also reflects `allow_tf32` and inherited settings.
@@ -130,31 +138,40 @@ def request_of(
         and torch._C._get_fp32_precision_getter("cuda", tf32_switch) == "tf32"
     )
     layer = stack.cell, stack.features, stack.hidden, stack.absent
-    return request_for(*layer, timeline, DTYPE_NAMES[dtype], tf32, training)
+    return request_for(*layer, timeline, DTYPE_NAMES[dtype], tf32, training, all_states)
 
 
 def run_stack(prepared: Prepared, dropout: float = 0.0) -> Sequence[Tensor]:
-    """The output, and then the wide final states."""
-    stack, kit, timeline, request, x, initial, weights, state_axes = prepared
-    if prepared.has_no_values:
+    """The output, and then the wide final states or, on request, the states at every step."""
+    stack, kit, timeline, request, x, initial, weights, state_axes, inputs = prepared
+    if not request.batch or x.is_meta:
         return _without_values(prepared)
-    run = record if request.training else infer
+    run, all_states = record if request.training else infer, request.form.all_states
     with kit.current():
-        site = Site(Call.prepare(request, kit, timeline), stack.names, len(initial), state_axes)
-        if stack.layers == 1:
+        call = Call.prepare(request, kit, timeline)
+        if inputs:
+            inputs = spread_inputs(stack.signature.given, inputs, call)
+        site = Site(call, stack.names, len(initial), state_axes, inputs)
+        if stack.layers == 1 and not (stack.draws or all_states):
             return run(site, x, *initial, *weights)
         count = len(weights) // stack.layers
         absent = (None,) * stack.layers
         by_layer = [absent if state is None else state.chunk(stack.layers) for state in initial]
         finals = []
-        for layer, states in enumerate(zip(*by_layer, strict=True)):
+        for layer, *states in zip(range(stack.layers), *by_layer, strict=True):
             if layer == 1:
                 site = site._replace(call=Call.prepare(prepared.upper_request, kit, timeline))
             if layer and dropout:
                 x = torch.dropout(x, dropout, True)
+            if stack.draws:
+                site = site._replace(inputs={**inputs, **drawn_masks(stack.signature.masks, call)})
             x, *final = run(site, x, *states, *weights[layer * count : (layer + 1) * count])
+            if all_states:
+                x, *final = _output_and_states(prepared, x)
             finals.append(final)
-    return (x, *map(torch.cat, zip(*finals, strict=True)))
+    if stack.layers == 1 and not all_states:
+        return (x, *final)
+    return (x, *[torch.cat(own, int(all_states)) for own in zip(*finals, strict=True)])
 
 
 def returned_state(final: Tensor, initial: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -164,11 +181,27 @@ def returned_state(final: Tensor, initial: Tensor | None, dtype: torch.dtype) ->
     return final.to(dtype)
 
 
+def _output_and_states(prepared: Prepared, y: Tensor) -> list[Tensor]:
+    """Splits each direction's columns. The states become `[steps, directions, batch, width]`."""
+    signature = prepared.stack.signature
+    by_direction = y.view(*y.shape[:-1], prepared.stack.directions, sum(signature.widths))
+    output, *states = by_direction.split_with_sizes(signature.widths, -1)
+    if y.dim() == 3:
+        order = (1, 2, 0, 3) if prepared.timeline.layout.batch_first else (0, 2, 1, 3)
+        states = [state.permute(order) for state in states]
+    return [output.flatten(-2).contiguous(), *states]
+
+
 def _without_values(prepared: Prepared) -> list[Tensor]:
     """For an empty batch or the meta device: the right shapes, joined to the graph."""
-    stack, _, _, request, x, initial, weights, state_axes = prepared
+    stack, _, _, request, x, initial, weights, state_axes, _ = prepared
     link = torch.stack([t.sum().float() for t in (x, *initial, *weights) if t is not None]).sum()
+    signature, all_states = stack.signature, request.form.all_states
+    columns = stack.directions * (sum(signature.widths) if all_states else signature.output)
+    y = link.to(DTYPES[request.dtype]).expand(*x.shape[:-1], columns).clone()
+    if all_states:
+        y, *states = _output_and_states(prepared, y)
+        return [y, *(torch.cat([state] * stack.layers, 1) for state in states)]
     axes = (stack.layers * state_axes[0], *state_axes[1:]) if state_axes else ()
-    y = link.to(DTYPES[request.dtype]).expand(*x.shape[:-1], stack.directions * stack.widths[0])
     wide = link.to(DTYPES[wide_dtype(request.dtype)])
-    return [y.clone(), *(wide.expand(*axes, width).clone() for width in stack.widths)]
+    return [y, *(wide.expand(*axes, width).clone() for width in signature.states)]

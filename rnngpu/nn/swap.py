@@ -18,7 +18,9 @@ from rnngpu.nn.layers import Layer
 
 Model = TypeVar("Model", bound=Module)
 
-_OURS: dict[type[Module], Any] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
+_OURS: dict[type[Module], Any] = {
+    getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__ if name != "Recurrent"
+}
 
 
 def accelerate(model: Model) -> Model:
@@ -42,6 +44,12 @@ def restore(model: Model) -> Model:
     A module with a `forward` of its own is left alone. If stock torch cannot express some layer,
     raises `ValueError` and changes nothing.
     """
+    for name, module in _named_modules(model):
+        if isinstance(module, nn.Recurrent):
+            raise ValueError(
+                f"cannot restore {name or 'the model'}: torch.nn has no layer of the cell "
+                f"{module.cell.name}"
+            )
     swaps = [
         (module, _stock_class(name or "the model", module, stock))
         for name, module in _named_modules(model)

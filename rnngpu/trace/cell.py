@@ -127,8 +127,8 @@ def cell(
     """
     if callable(gates):
         raise TypeError("rnngpu.cell needs its arguments first, as in @rnngpu.cell(gates=2)")
-    gates = _checked_count("gates", gates, 1)
-    states = states if callable(states) else _checked_count("states", states, 0)
+    gates = checked_count("gates", gates, 1)
+    states = states if callable(states) else checked_count("states", states, 0)
     tables = {
         "parameters": parameters,
         "sequence_inputs": sequence_inputs,
@@ -216,7 +216,7 @@ def inputs_of(cell: Cell, hidden: int) -> dict[str, Input]:
         for name, declared in _table(cell, kind, hidden, taken).items():
             mask = declared if isinstance(declared, RandomMask) else None
             what = f"the width of {name} in {cell.name}"
-            width = _checked_count(what, mask.width if mask else declared, 1)
+            width = checked_count(what, mask.width if mask else declared, 1)
             inputs[name] = Input(width, kind == "step_inputs", mask)
             taken.add(name)
     if len(taken) > MOST_ARRAYS:
@@ -252,10 +252,10 @@ def _table(cell: Cell, kind: str, hidden: int, taken: set[str]) -> Mapping[str, 
 def _checked_sizes(what: str, sizes: Any) -> tuple[int, ...]:
     if not isinstance(sizes, tuple | list):
         raise TypeError(f"{what} must be a tuple of sizes, got {sizes!r}")
-    return tuple(_checked_count(f"each size in {what}", size, 1) for size in sizes)
+    return tuple(checked_count(f"each size in {what}", size, 1) for size in sizes)
 
 
-def _checked_count(what: str, count: Any, least: int) -> int:
+def checked_count(what: str, count: Any, least: int) -> int:
     if isinstance(count, bool) or not isinstance(count, Integral):
         raise TypeError(f"{what} must be an int, got {count!r}")
     if int(count) < least:

@@ -1,0 +1,83 @@
+"""`Recurrent`: layers of any cell."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from rnngpu.nn.sequence import SequenceModule, check_reverse
+from rnngpu.nn.starts import add_parameters, initialise, names_by_direction
+from rnngpu.signature import check_cell
+from rnngpu.trace.cell import Cell, check_probability, checked_count
+
+_DEFAULTS = {
+    "num_layers": 1,
+    "bias": True,
+    "batch_first": False,
+    "dropout": 0.0,
+    "bidirectional": False,
+    "reverse": False,
+}
+
+
+class Recurrent(SequenceModule):
+    """Layers of a cell made by `rnngpu.cell`, called like `LSTM`. The state is always a tuple.
+
+    Each layer and direction has `weight_ih`, `bias_ih` and the cell's parameters, with torch's
+    suffixes. `bias=False` leaves out `bias_ih` and any `bias_hh`. The cell is traced here, so a
+    mistake in it raises at once.
+    """
+
+    _has_bare_state = False
+
+    def __init__(
+        self,
+        cell: Cell,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        reverse: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        check_cell(cell)
+        switches = {"bias": bias, "batch_first": batch_first, "bidirectional": bidirectional}
+        for name, switch in switches.items():
+            if not isinstance(switch, bool):
+                raise TypeError(f"{name} must be a bool, got {type(switch).__name__}")
+        check_reverse(reverse, bidirectional)
+        check_probability("dropout", dropout)
+        self.cell = cell
+        self.input_size = checked_count("input_size", input_size, 1)
+        self.hidden_size = checked_count("hidden_size", hidden_size, 1)
+        self.num_layers = checked_count("num_layers", num_layers, 1)
+        self.bias, self.batch_first, self.dropout = bias, batch_first, float(dropout)
+        self.bidirectional, self.reverse = bidirectional, reverse
+        if dropout and num_layers == 1:
+            message = f"dropout={dropout} acts between layers, so it does nothing with num_layers=1"
+            warnings.warn(message, stacklevel=2)
+        add_parameters(self, self._stack(), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        initialise(self._stack(), self.named_parameters())
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in own] for own in names_by_direction(self._stack())]
+
+    def extra_repr(self) -> str:
+        settings = {name: getattr(self, name) for name in _DEFAULTS}
+        changed = [f"{name}={own}" for name, own in settings.items() if own != _DEFAULTS[name]]
+        return ", ".join([self.cell.name, f"{self.input_size}, {self.hidden_size}", *changed])
+
+    def _cell(self) -> Cell:
+        return self.cell

@@ -1,0 +1,178 @@
+"""The call that `RNN`, `LSTM`, `GRU` and `Recurrent` share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.rnn import PackedSequence
+
+from rnngpu.backends.base import Layout
+from rnngpu.engine import NO_INPUTS
+from rnngpu.nn import arguments
+from rnngpu.nn.inputs import checked_inputs
+from rnngpu.nn.kit import torch_kit
+from rnngpu.nn.modes import check_eager, is_differentiated, outside_dynamo, refuse
+from rnngpu.nn.stack import (
+    Prepared,
+    Stack,
+    read_weights,
+    request_of,
+    returned_state,
+    run_stack,
+    stack_of,
+)
+from rnngpu.timeline import check_rows, packed_timeline, padded_timeline
+from rnngpu.trace.cell import OPTIONAL_BIASES, Cell
+
+
+def check_reverse(reverse: Any, bidirectional: bool) -> None:
+    if not isinstance(reverse, bool):
+        raise TypeError(f"reverse must be a bool, got {type(reverse).__name__}")
+    if reverse and bidirectional:
+        raise ValueError("reverse=True is for one direction, but bidirectional is True")
+
+
+class SequenceModule(torch.nn.Module):
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    bias: bool
+    batch_first: bool
+    dropout: float
+    bidirectional: bool
+    # Options have their defaults on the class, so that a stock module can change class in place.
+    reverse: bool = False
+    _has_bare_state = True  # a lone state is not in a tuple
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        inputs: Mapping[str, Tensor | PackedSequence] | None = None,
+        all_states: bool = False,
+    ) -> tuple[Any, Any]:
+        """Returns the output and the final state, as the stock layer does.
+
+        Args:
+            lengths: `[B]` integers, on any device. Past its length, a sequence's output is zero
+                and its state is held.
+            mask: booleans with the input's leading axes. Where false, the step is skipped likewise.
+            resets: booleans with the input's leading axes. Where true, every layer's state is
+                zeroed before the step.
+            inputs: the untrained inputs that the cell declares, by name.
+            all_states: if True, each state comes back for every step, with time as a first axis.
+                For packed input, each is a `PackedSequence`.
+        """
+        if is_dynamo_compiling():
+            options = {"lengths": lengths, "mask": mask, "resets": resets, "inputs": inputs}
+            eager = outside_dynamo(SequenceModule.forward)
+            return eager(self, input, hx, **options, all_states=all_states)
+        prepared = self._prepare(input, hx, lengths, mask, resets, inputs, all_states)
+        y, *final = run_stack(prepared, self.dropout if self.training else 0.0)
+        if final and final[0].dtype is not y.dtype:
+            pairs = zip(final, prepared.initial, strict=True)
+            final = [returned_state(state, initial, y.dtype) for state, initial in pairs]
+        output: Any = y
+        states: list[Any] = final
+        if isinstance(input, PackedSequence):
+            output = input._replace(data=y)
+            if all_states:
+                states = [input._replace(data=state) for state in final]
+            elif input.unsorted_indices is not None:
+                states = [state.index_select(1, input.unsorted_indices) for state in final]
+        return output, states[0] if len(states) == 1 and self._has_bare_state else tuple(states)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels read each weight where it lies."""
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse("TorchScript")
+
+    def _cell(self) -> Cell:
+        raise NotImplementedError
+
+    def _stack(self) -> Stack:
+        return stack_of(
+            self._cell(),
+            self.input_size,
+            self.hidden_size,
+            () if self.bias else OPTIONAL_BIASES,
+            self.num_layers,
+            2 if self.bidirectional else 1,
+            self.training,
+        )
+
+    def _prepare(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        inputs: Any = None,
+        all_states: Any = False,
+    ) -> Prepared:
+        check_eager()
+        if all_states is not False and all_states is not True:
+            raise TypeError(f"all_states must be a bool, got {type(all_states).__name__}")
+        stack = self._stack()
+        reverse = (False, True) if stack.directions == 2 else (self.reverse,)
+        if isinstance(input, PackedSequence):
+            for name, value in (("lengths", lengths), ("mask", mask), ("resets", resets)):
+                if value is not None:
+                    raise ValueError(f"{name} is for padded input, but input is a PackedSequence")
+            x = input.data
+            arguments.check_input(x, (2,), self.input_size, RuntimeError)
+            check_rows("input", x.shape[0])
+            batch_sizes = arguments.checked_batch_sizes(input)
+            batch_axis: tuple[int, ...] = (int(batch_sizes[0]),)
+        else:
+            x = input
+            arguments.check_input(x, (2, 3), self.input_size, ValueError)
+            layout = self._layout(x.shape)
+            batch_axis = (layout.batch,) if x.dim() == 3 else ()
+
+        weights, dtype = read_weights(self, stack, x, ValueError)
+        axes, widths = (stack.layers * stack.directions, *batch_axis), stack.signature.states
+        initial = arguments.checked_states(hx, axes, widths, x, dtype, self._has_bare_state)
+        given = NO_INPUTS
+        if inputs is not None or stack.signature.given:
+            given = checked_inputs(stack.cell, stack.signature, inputs, input, batch_axis)
+        training = is_differentiated(*weights, x, *initial)
+        kit = torch_kit(x.device)
+        if isinstance(input, PackedSequence):
+            timeline = packed_timeline(kit, batch_sizes, reverse)
+            if hx is not None and input.sorted_indices is not None:
+                order = input.sorted_indices
+                initial = [None if s is None else s.index_select(1, order) for s in initial]
+        else:
+            if lengths is not None:
+                lengths = arguments.placed_lengths(lengths, layout, kit, bool(batch_axis))
+            if mask is not None:
+                mask = arguments.placed_flags("mask", mask, x, kit, training)
+            if resets is not None:
+                resets = arguments.placed_flags("resets", resets, x, kit, training)
+            timeline = padded_timeline(kit, layout, reverse, lengths, mask, resets)
+        request = request_of(stack, timeline, dtype, "rnn", training, all_states)
+        state_axes = (stack.directions, *batch_axis)
+        return Prepared(stack, kit, timeline, request, x, initial, weights, state_axes, given)
+
+    def _layout(self, shape: torch.Size) -> Layout:
+        if len(shape) == 2:
+            layout = Layout(shape[0], 1)
+        elif self.batch_first:
+            layout = Layout(shape[1], shape[0], True)
+        else:
+            layout = Layout(shape[0], shape[1])
+        if not layout.steps:
+            raise RuntimeError(f"input must have at least one step, got shape {tuple(shape)}")
+        check_rows("input", layout.steps * layout.batch)
+        return layout
