@@ -53,7 +53,7 @@ def test_info_tells_a_current_qualification_from_a_stale_or_spoiled_one(run, tmp
 
 @pytest.fixture
 def two_cases(monkeypatch):
-    monkeypatch.setattr(check, "small_cases", lambda: [Case("gru"), Case("lstm")])
+    monkeypatch.setattr(check, "all_small_cases", lambda: [Case("gru"), Case("lstm")])
 
 
 @without_gpu

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
+import re
 import signal
 import time
 import traceback
@@ -87,6 +88,11 @@ def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0]
 
 
+def without_folders(text: str) -> str:
+    """Absolute paths become file names, since reports are committed."""
+    return re.sub(r"(?<![\w.])/(?:[\w.+@~-]+/)+", "", text)
+
+
 def usable_cores() -> int:
     """At most 16, since each worker holds a context on the GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -139,4 +145,5 @@ def _serve(connection: Connection) -> None:
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{os.path.basename(place.filename)}:{place.lineno}"
-            connection.send(Failure(f"{type(error).__name__}: {str(error)[:1000]} ({where})"))
+            message = without_folders(str(error))[:1000]
+            connection.send(Failure(f"{type(error).__name__}: {message} ({where})"))

@@ -1,4 +1,4 @@
-"""The one generator of parity cases: a small set for an emulator, and a fuller one for a GPU."""
+"""The one generator of parity cases, and the plain cells' sets: a small one, and one for a GPU."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from rnngpu import cells
+from rnngpu.checks.gallery import GALLERY, gallery_cell
 from rnngpu.trace.cell import Cell
 
 CELLS = (
@@ -23,6 +24,9 @@ CELLS = (
 )
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16", "float64")
 STRESSES = ("tiny_gradients", "large_gradients", "large_state", "growth")
+# In evaluation no mask is drawn, with or without a backward pass.
+OPTIONS = ("peephole", "layer_norm", "recurrent_dropout", "zoneout", "all_states", "evaluation")
+DROPOUT, ZONEOUT = 0.3, 0.2
 
 _MOST_MULTIPLICATIONS = 3e9  # steps × batch × hidden², so that the reference takes seconds
 _CANDIDATES = 60
@@ -31,7 +35,7 @@ _CANDIDATES = 60
 class Case(NamedTuple):
     """One layer and its input. Skipped steps always hold NaN, in the input and in `d_y`."""
 
-    cell: str = "lstm"  # one of CELLS
+    cell: str = "lstm"  # one of CELLS or GALLERY
     precision: str = "float32"  # one of PRECISIONS
     hidden: int = 32
     batch: int = 3
@@ -45,6 +49,10 @@ class Case(NamedTuple):
     stress: str = "none"  # or one of STRESSES
     features: int = 8
     seed: int = 0
+    options: str = "none"  # or any of OPTIONS joined by "+"
+
+    def has(self, option: str) -> bool:
+        return option in self.options.split("+")
 
     @property
     def dtype(self) -> str:
@@ -59,19 +67,39 @@ class Case(NamedTuple):
         """Of one direction. A projection is round if the hidden size is, and is no divisor."""
         return max(self.hidden * 3 // 4, 1) if self.cell == "lstm_projected" else self.hidden
 
+    @property
+    def state_widths(self) -> tuple[int, ...]:
+        others = 3 if self.cell == "slstm" else 1 if "lstm" in self.cell else 0
+        return self.output_width, *(self.hidden,) * others
+
+    @property
+    def norms(self) -> int:
+        """How many layer norms a step has."""
+        if self.has("layer_norm"):
+            return 3 if "lstm" in self.cell or self.cell == "gru_reset_before" else 2
+        return int(self.cell == "light_gru")
+
     def traced_cell(self) -> Cell:
+        if self.cell in GALLERY:
+            return gallery_cell(self.cell)
+        shared = {
+            "layer_norm": self.has("layer_norm"),
+            "recurrent_dropout": DROPOUT * self.has("recurrent_dropout"),
+            "zoneout": ZONEOUT * self.has("zoneout"),
+        }
         if self.cell.startswith("rnn_"):
-            return cells.rnn.variant(nonlinearity=self.cell.removeprefix("rnn_"))
+            return cells.rnn.variant(nonlinearity=self.cell.removeprefix("rnn_"), **shared)
         if self.cell.startswith("gru"):
-            return cells.gru.variant(reset_after=self.cell == "gru")
-        return cells.lstm.variant(proj_size=self.output_width * (self.cell == "lstm_projected"))
+            return cells.gru.variant(reset_after=self.cell == "gru", **shared)
+        proj_size = self.output_width * (self.cell == "lstm_projected")
+        return cells.lstm.variant(proj_size=proj_size, peephole=self.has("peephole"), **shared)
 
     def __str__(self) -> str:
         words = [self.cell, self.precision, f"H{self.hidden}", f"B{self.batch}", f"T{self.steps}"]
         usual = self._field_defaults
         words += [
             value
-            for name in ("direction", "time", "stress")
+            for name in ("options", "direction", "time", "stress")
             if (value := getattr(self, name)) != usual[name]
         ]
         switches = {
@@ -84,7 +112,7 @@ class Case(NamedTuple):
 
 
 # A value that is listed twice is drawn twice as often.
-_AXES: dict[str, Sequence[Any]] = {
+AXES: dict[str, Sequence[Any]] = {
     "cell": ("lstm", "gru", *CELLS),
     "precision": ("tf32", *PRECISIONS),
     "direction": ("forward", "reverse", "both"),
@@ -123,7 +151,7 @@ def small_cases() -> tuple[Case, ...]:
         "steps": (1, 4, 4, 4, 5, 5, 5, 6, 6),
         "features": (5, 8),
     }
-    return _covering({**_AXES, **sizes}, count=20)
+    return covering({**AXES, **sizes}, 20, _REQUIRED)
 
 
 @cache
@@ -135,12 +163,18 @@ def full_cases() -> tuple[Case, ...]:
         "steps": (1, 19, 19, 19, 20, 20, 20, 21, 21, 22),
         "features": (13, 64),
     }
-    return small_cases() + _covering({**_AXES, **sizes}, count=60)
+    return small_cases() + covering({**AXES, **sizes}, 60, _REQUIRED)
 
 
 def is_well_posed(case: Case) -> bool:
     """Whether the options go together, and the right answer fits the dtype."""
     if case.time == "packed" and case.batch_first:
+        return False
+    if case.has("peephole") and not case.cell.startswith("lstm"):
+        return False
+    # These void the bounds that keep a ReLU off its kink, where any rounding can flip a gradient.
+    unbounded = case.has("layer_norm") or case.has("recurrent_dropout")
+    if unbounded and case.cell == "rnn_relu" and case.precision != "float64":
         return False
     if case.stress in ("tiny_gradients", "large_gradients"):
         return case.training and case.precision != "float16"
@@ -152,7 +186,9 @@ def is_well_posed(case: Case) -> bool:
     return True
 
 
-def _covering(axes: Mapping[str, Sequence[Any]], count: int) -> tuple[Case, ...]:
+def covering(
+    axes: Mapping[str, Sequence[Any]], count: int, required: Sequence[Mapping[str, Any]]
+) -> tuple[Case, ...]:
     """Takes in turn the random candidate whose values, and pairs of values, are most overdue."""
     rng = random.Random(0)
     seen: Counter[Any] = Counter()
@@ -179,8 +215,8 @@ def _covering(axes: Mapping[str, Sequence[Any]], count: int) -> tuple[Case, ...]
     chosen = []
     for index in range(count):
         fixed = {}
-        if index < len(_REQUIRED):
-            fixed = {"steps": rng.choice([n for n in axes["steps"] if n > 1]), **_REQUIRED[index]}
+        if index < len(required):
+            fixed = {"steps": rng.choice([n for n in axes["steps"] if n > 1]), **required[index]}
         pool = [candidate(fixed) for _ in range(_CANDIDATES)]
         chosen.append(max(pool, key=urgency)._replace(seed=index))
         seen.update(trait for trait, _ in traits(chosen[-1]))

@@ -20,6 +20,9 @@ _ROUNDING = {
 # A gradient passes about sixteen roundings, counting those that the recurrence carries along, and
 # independent errors add as squares.
 _UNITS = 4
+# A layer norm adds four: its saved operand enters the gradient twice and the gain's gradient once,
+# and the gradient is stored on both sides of it.
+_ROUNDINGS_A_NORM = 4
 _ACTIVATION_UNITS = 8  # approximate exponentials and reciprocals, in units of the sums' rounding
 _WORST_OVER_TYPICAL = 4  # the tail of the errors, among millions of elements
 
@@ -34,8 +37,9 @@ def tolerance_for(case: Case) -> float:
     sum_rounding = _ROUNDING["float64" if case.dtype == "float64" else "float32"]
     terms = max(4 * case.hidden, case.steps * case.batch)
     unit = _ROUNDING[case.precision] + sum_rounding * (_ACTIVATION_UNITS + terms**0.5)
+    units = (_UNITS**2 + _ROUNDINGS_A_NORM * case.norms) ** 0.5
     # Where nothing contracts or cancels, each step's error stays for good.
-    return float(_UNITS * unit * (max(case.steps / _UNITS, 1) if case.stress == "growth" else 1))
+    return float(units * unit * (max(case.steps / _UNITS, 1) if case.stress == "growth" else 1))
 
 
 def compare(name: str, got: Floats, expected: Floats, tolerance: float) -> Miss:

@@ -25,6 +25,7 @@ from rnngpu.checks.samples import Sample, solved
 from rnngpu.dispatch import Candidates, Request, candidates
 from rnngpu.engine import Route
 from rnngpu.timeline import Timeline, packed_timeline, padded_timeline
+from rnngpu.trace.cell import inputs_of
 from rnngpu.trace.step import Form
 
 _BY_TOKEN = ("y", "d_x")
@@ -86,19 +87,22 @@ def judge(case: Case, results: dict[str, HostArray]) -> list[Miss]:
     sample, expected = solved(case)
     tolerance = tolerance_for(case)
     misses = [compare(name, results[name], value, tolerance) for name, value in expected.items()]
+    zeros = {"y": ~sample.defined, "d_x": ~sample.live}
     return misses + [
         Miss(np.inf, f"{name} is not exactly zero at the skipped steps")
-        for name in _BY_TOKEN
-        if name in results and results[name][~sample.live].any()
+        for name, skipped in zeros.items()
+        if name in results and results[name][skipped].any()
     ]
 
 
 def request_of(case: Case) -> Request:
     kinds = case.time.split("+")
     absent = frozenset(() if case.bias else ("bias_ih", "bias_hh"))
+    cell = case.traced_cell()
+    absent |= set(inputs_of(cell, case.hidden) if case.has("evaluation") else ())
     masked = "lengths" in kinds or "mask" in kinds
     return Request(
-        Form(case.traced_cell(), case.hidden, absent, masked, "resets" in kinds),
+        Form(cell, case.hidden, absent, masked, "resets" in kinds, case.has("all_states")),
         case.batch,
         len(case.reverse),
         case.dtype,
@@ -142,7 +146,11 @@ def run_case(case: Case, route: Route, kit: Kit = HOST) -> dict[str, HostArray]:
         parameters = [{name: upload(own[name]) for name in own} for own in sample.parameters]
         initial = [upload(state) if case.initial else None for state in sample.initial]
         x = upload(sample.x[tokens])
-        y, final, saved = engine.forward(route, kit, timeline, parameters, x, initial)
+        masks = {
+            name: upload(own if name == "dropout" else np.concatenate(own, axis=2)[tokens])
+            for name, own in sample.masks.items()
+        }
+        y, final, saved = engine.forward(route, kit, timeline, parameters, x, initial, masks)
         arrays = {"y": y} | {f"final[{index}]": state for index, state in enumerate(final)}
         if case.training:
             d_y, d_final = upload(sample.d_y[tokens]), list(map(upload, sample.d_final))

@@ -5,17 +5,25 @@ Arrays are float64 and time-major, and hold only numbers that the case's dtype c
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rnngpu.checks.cases import Case
+from rnngpu.checks.gallery import GALLERY, torch_step
+from rnngpu.checks.option_samples import (
+    draw_masks,
+    draw_vectors,
+    dropout_factors,
+    keep_candidates_off_the_kink,
+    renewed_shares,
+)
 from rnngpu.checks.reference import Floats, Run, run_reference
 
 LARGE_STATE = 1e6
 GROWTH = 1e8  # over a whole sequence; float16 ends at 65504
-_GATES = {"rnn": 1, "gru": 3, "lstm": 4}
+_GATES = {"rnn": 1, "gru": 3, "lstm": 4, "minimal": 2, "light": 2, "coupled": 3, "slstm": 4}
 _GRADIENT_SCALES = {"tiny_gradients": 1e-12, "large_gradients": 1e4}
 
 
@@ -29,6 +37,8 @@ class Sample(NamedTuple):
     live: Floats  # bool [steps, batch]: the steps that are not skipped
     d_y: Floats
     d_final: list[Floats]
+    masks: dict[str, Floats]
+    defined: Floats  # bool, like `y`: where it need not be zero, and where its gradient counts
 
 
 def rounded(array: Floats, dtype: str) -> Floats:
@@ -41,13 +51,14 @@ def rounded(array: Floats, dtype: str) -> Floats:
 def draw_sample(case: Case) -> Sample:
     rng = np.random.default_rng(case.seed)
     leading = (len(case.reverse), case.batch)
-    widths = [case.output_width, case.hidden] if "lstm" in case.cell else [case.hidden]
+    widths = case.state_widths
     lengths, mask, resets, live = _draw_time(case, rng)
     parameters = [_draw_parameters(case, rng) for _ in case.reverse]
     x = rng.normal(size=(case.steps, case.batch, case.features))
     initial = [rng.uniform(-1, 1, (*leading, width)) * case.initial for width in widths]
     scale = _GRADIENT_SCALES.get(case.stress, 1.0)
-    d_y = rng.normal(0, scale, (case.steps, case.batch, leading[0] * case.output_width))
+    defined = _defined(case, live)
+    d_y = np.asarray(rng.normal(0, scale, defined.shape))
     d_final = [rng.normal(0, scale, (*leading, width)) for width in widths]
 
     if case.stress == "large_state":
@@ -64,14 +75,27 @@ def draw_sample(case: Case) -> Sample:
         x = np.sign(x) * rng.uniform(1, 1.5, x.shape)
         for own in parameters:
             _keep_off_the_kink(case, own, rng)
-    x[~live] = d_y[~live] = np.nan
+    elif case.cell == "light_gru":
+        x = np.sign(x) * rng.uniform(1, 1.5, x.shape)
+        for own in parameters:
+            keep_candidates_off_the_kink(case, own, rng)
+    elif case.cell == "slstm":
+        initial[2] = abs(initial[2]) + case.initial  # the normaliser is 0, or else at least 1
+        if case.precision != "float64" and (case.precision != "float32" or case.hidden > 100):
+            # Rounding may flip the stabiliser's maximum. Of all the results only h is blind to it.
+            d_final[1:] = map(np.zeros_like, d_final[1:])
+    if case.has("layer_norm"):
+        # A token that is small by chance would have a gradient, and errors, far above the others'.
+        x *= np.maximum(0.7 / np.sqrt(np.square(x).mean(2, keepdims=True)), 1)
+    x[~live] = d_y[~defined] = np.nan
 
     def fitted(array: Floats) -> Floats:
         return rounded(array, case.dtype)
 
     parameters = [{name: fitted(value) for name, value in own.items()} for own in parameters]
     initial, d_final = list(map(fitted, initial)), list(map(fitted, d_final))
-    return Sample(parameters, fitted(x), initial, lengths, mask, resets, live, fitted(d_y), d_final)
+    x, d_y, masks = fitted(x), fitted(d_y), draw_masks(case, live, rng)
+    return Sample(parameters, x, initial, lengths, mask, resets, live, d_y, d_final, masks, defined)
 
 
 @lru_cache(maxsize=2)
@@ -79,11 +103,11 @@ def solved(case: Case) -> tuple[Sample, dict[str, Floats]]:
     """The sample and its results by name. Both are shared between plans, so leave them as is."""
     sample = draw_sample(case)
     runs = [_run_direction(case, sample, direction) for direction in range(len(case.reverse))]
-    expected = {"y": np.concatenate([run.y for run in runs], axis=2)}
+    expected = {"y": np.where(sample.defined, np.concatenate([run.y for run in runs], axis=2), 0)}
     for index in range(len(sample.initial)):
         expected[f"final[{index}]"] = np.stack([run.state[index] for run in runs])
     if case.training:
-        d_ys = np.split(sample.d_y, len(runs), axis=2)
+        d_ys = np.split(np.where(sample.defined, sample.d_y, 0), len(runs), axis=2)
         gradients = [
             run.backward(d_ys[direction], [state[direction] for state in sample.d_final])
             for direction, run in enumerate(runs)
@@ -98,7 +122,7 @@ def solved(case: Case) -> tuple[Sample, dict[str, Floats]]:
 
 def _run_direction(case: Case, sample: Sample, direction: int) -> Run:
     return run_reference(
-        case.cell,
+        partial(torch_step, case.cell) if case.cell in GALLERY else case.cell,
         sample.parameters[direction],
         sample.x,
         [state[direction] for state in sample.initial],
@@ -106,6 +130,18 @@ def _run_direction(case: Case, sample: Sample, direction: int) -> Run:
         sample.lengths,
         sample.mask,
         sample.resets,
+        dropout=dropout_factors(sample.masks, direction),
+        renewed=renewed_shares(case, sample.masks, direction),
+        all_states=case.has("all_states"),
+    )
+
+
+def _defined(case: Case, live: Floats) -> Floats:
+    """A skipped step has no output, but it holds its states if it has a row at all."""
+    held = np.repeat([False, True], [case.output_width, sum(case.state_widths)])
+    columns = held if case.has("all_states") else held[: case.output_width]
+    return np.asarray(
+        live[..., None] | np.tile(columns & (case.time != "packed"), len(case.reverse))
     )
 
 
@@ -138,15 +174,22 @@ def _draw_time(
 def _draw_parameters(case: Case, rng: np.random.Generator) -> dict[str, Floats]:
     """A product keeps its operand's size, so an error in it shows but does not explode."""
     rows = _GATES[case.cell.split("_")[0]] * case.hidden
-    shapes = {"weight_ih": (rows, case.features), "weight_hh": (rows, case.output_width)}
+    shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, case.features)}
+    if case.cell == "minimal_gated_unit":
+        shapes |= dict.fromkeys(("w_f", "w_n"), (case.hidden, case.hidden))
+    elif case.cell == "slstm":
+        shapes |= {f"r_{gate}": (4, case.hidden // 4, case.hidden // 4) for gate in "ifzo"}
+    else:
+        shapes["weight_hh"] = (rows, case.output_width)
     if case.cell == "lstm_projected":
         shapes["weight_hr"] = (case.output_width, case.hidden)
     parameters = {
-        name: rng.uniform(-1, 1, shape) * (2.5 / shape[1]) ** 0.5 for name, shape in shapes.items()
+        name: rng.uniform(-1, 1, shape) * (2.5 / shape[-1]) ** 0.5 for name, shape in shapes.items()
     }
     if case.bias:
-        parameters |= {name: rng.uniform(-0.5, 0.5, rows) for name in ("bias_ih", "bias_hh")}
-    return parameters
+        biases = ("bias_ih",) if case.cell in GALLERY else ("bias_ih", "bias_hh")
+        parameters |= {name: rng.uniform(-0.5, 0.5, rows) for name in biases}
+    return parameters | draw_vectors(case, rows, rng)
 
 
 def _plant_large_state(parameters: list[dict[str, Floats]], h: Floats) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rnngpu.bench.target import Target
 from rnngpu.bench.workers import run_tasks, usable_cores
-from rnngpu.checks.cases import small_cases
+from rnngpu.checks.option_cases import all_small_cases
 from rnngpu.machine import cuda_refusal, triton_refusal, versions
 from rnngpu.qualify.parity import Parity
 from rnngpu.qualify.primitives import primitives_task
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> tuple[dict[str, Any], bool]:
 
 def _parity(target: Target) -> dict[str, Any]:
     tally = Tally()
-    parity = Parity(small_cases(), target, tally)
+    parity = Parity(all_small_cases(), target, tally)
     print(f"running {parity.count} checks on {target.value}", file=sys.stderr, flush=True)
     run_tasks(parity.tasks(), usable_cores())
     run_tasks(parity.retries(), usable_cores())

@@ -16,7 +16,8 @@ from rnngpu.bench.survey import Record, measured_on
 from rnngpu.bench.target import Target
 from rnngpu.bench.workers import Task, run_alone, run_tasks, usable_cores
 from rnngpu.bench.workloads import for_emulator
-from rnngpu.checks.cases import full_cases, small_cases
+from rnngpu.checks.cases import Case, full_cases, small_cases
+from rnngpu.checks.option_cases import all_full_cases, gallery_cases, option_cases
 from rnngpu.files import writable_path
 from rnngpu.machine import QUALIFIED
 from rnngpu.qualify.parity import Parity
@@ -27,7 +28,7 @@ from rnngpu.qualify.tally import Tally, failure_lines, is_clean, summary
 
 PARTS = ("primitives", "parity", "sanitizers", "bench")
 TRITON_PARTS = ("parity", "bench")
-TRITON_CASES = 50  # each takes Triton most of a minute to compile
+TRITON_CASES = 50  # of the plain cells; each takes most of a minute to compile
 CHECKS_SHARE = 0.55  # of the time limit, if the workloads are to be timed afterwards
 FAILURES_SHOWN = 12
 
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="default: asv_bench/qualified")
     add("--workloads", type=named_workloads, metavar="A,B", help="the rows to time; default: all")
     add("--cases", type=positive, metavar="N", help="only the first N parity cases")
+    add("--matching", default="", metavar="A,B", help="only the cases with A or B in their names")
     add("--no-first-call", action="store_true", help="leave out the times of first calls")
     add("--seconds", type=positive, default=480, metavar="N", help="time limit; default: 480")
     add("--emulator", action="store_true", help="rehearse at toy sizes, from a checkout")
@@ -111,9 +113,7 @@ class _Qualification:
         tasks.append(compiling)
         retries: Iterable[Task] = ()
         if "parity" in self.parts:
-            cases = small_cases()[:2] if self.target.is_rehearsal else full_cases()
-            cases = cases[:TRITON_CASES] if self.target.is_triton else cases
-            parity = Parity(cases[: self.options.cases], self.target, self._tally("parity"))
+            parity = Parity(self._cases(), self.target, self._tally("parity"))
             self._say(f"{parity.count} parity checks to run")
             tasks.append(parity.tasks())
             retries = parity.retries()
@@ -121,6 +121,18 @@ class _Qualification:
         run_tasks(retries, usable_cores(), deadline)
         self.report.save()
         self._say("checked and compiled")
+
+    def _cases(self) -> list[Case]:
+        cases = all_full_cases()
+        if self.target.is_rehearsal:
+            cases = small_cases()[:2] + option_cases()[:1] + gallery_cases()[3:4]
+        elif self.target.is_triton:
+            cases = option_cases() + gallery_cases() + full_cases()[:TRITON_CASES]
+        words = self.options.matching.split(",")
+        matching = [case for case in cases if any(word in str(case) for word in words)]
+        if not matching:
+            raise RuntimeError(f"no parity case has any of {words} in its name")
+        return matching[: self.options.cases]
 
     def _conclude(self, rows: list[Record]) -> bool:
         failures = [line for record in self.checked.values() for line in failure_lines(record)]

@@ -23,7 +23,12 @@ class Parity:
 
     def __init__(self, cases: Sequence[Case], target: Target, tally: Tally) -> None:
         self.target, self.tally = target, tally
-        self._groups = [checks_for(target.backend, [case], every_plan=True) for case in cases]
+        # A case that is offered no plan fails, and does not vanish. Triton has no float64.
+        self._groups = [
+            checks_for(target.backend, [case], every_plan=True) or [Check(case, "any")]
+            for case in cases
+            if not (target.is_triton and case.dtype == "float64")
+        ]
         self._suspects: list[Check] = []
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rnngpu.bench.workers import OUT_OF_TIME, Failure
+from rnngpu.bench.workers import OUT_OF_TIME, Failure, without_folders
 from rnngpu.checks.parity import Result
 
 
@@ -21,7 +21,7 @@ class Tally:
         for result in results:
             record["passed" if result.passed else "failed"] += 1
             if not result.passed:
-                reason = "; ".join(result.failures[:3])
+                reason = without_folders("; ".join(result.failures[:3]))
                 plans = " / ".join(result.plans)
                 record["failures"].append({"name": result.name, "reason": reason, "plans": plans})
                 record["failures"].sort(key=lambda failure: failure["name"])

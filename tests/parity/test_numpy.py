@@ -8,6 +8,12 @@ from rnngpu.backends.numpy.loop import LoopPlan
 from rnngpu.bench.contest import Contest
 from rnngpu.bench.workloads import Workload
 from rnngpu.checks.cases import CELLS, Case, full_cases
+from rnngpu.checks.option_cases import (
+    full_gallery_cases,
+    full_option_cases,
+    gallery_cases,
+    option_cases,
+)
 from rnngpu.checks.parity import forced_route, judge, request_of, run_case, run_check
 from rnngpu.trace.passes import build_passes
 
@@ -16,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 # The host computes in float32 at least, so it is held to that.
 CASES = [
     case._replace(precision="float64" if case.precision == "float64" else "float32")
-    for case in full_cases()
+    for case in full_cases() + full_option_cases() + full_gallery_cases()
     if case.steps * case.batch * case.hidden**2 < 2e8 and case.hidden < 1000
 ]
 LAYOUTS = [
@@ -25,6 +31,15 @@ LAYOUTS = [
     {"time": "packed", "initial": False},
     {"time": "mask", "training": False},
 ]
+
+
+def with_sixteen_bit_programs(case):
+    passes = build_passes(request_of(case).form, "float16")
+    return forced_route(case, "loop", NUMPY)._replace(
+        passes=passes,
+        forward=LoopPlan(passes.forward, "float64"),
+        backward=LoopPlan(passes.backward, "float64"),
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -45,13 +60,14 @@ def test_states_and_sums_cross_chunks_in_every_layout(cell, chunk_bytes, monkeyp
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_programs_for_sixteen_bit_buffers_compute_the_same(cell, time):
     case = Case(cell, "float64", hidden=7, time=time)
-    passes = build_passes(request_of(case).form, "float16")
-    route = forced_route(case, "loop", NUMPY)._replace(
-        passes=passes,
-        forward=LoopPlan(passes.forward, "float64"),
-        backward=LoopPlan(passes.backward, "float64"),
-    )
-    assert max(judge(case, run_case(case, route))).share <= 1
+    assert max(judge(case, run_case(case, with_sixteen_bit_programs(case)))).share <= 1
+
+
+@pytest.mark.parametrize("case", option_cases() + gallery_cases(), ids=str)
+def test_options_compute_the_same_in_chunks_and_with_sixteen_bit_programs(case, monkeypatch):
+    monkeypatch.setattr(loop, "CHUNK_BYTES", 9000)
+    case = case._replace(precision="float64", training=True)
+    assert max(judge(case, run_case(case, with_sixteen_bit_programs(case)))).share <= 1
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from rnngpu.checks.cases import CELLS, Case
+from rnngpu.checks.option_samples import dropout_factors, renewed_shares
 from rnngpu.checks.reference import run_reference
 from rnngpu.checks.samples import draw_sample, solved
 
@@ -17,6 +18,15 @@ STOCK = {
     "rnn_tanh": (torch.nn.RNN, {}),
     "rnn_relu": (torch.nn.RNN, {"nonlinearity": "relu"}),
 }
+EVERYTHING = "layer_norm+recurrent_dropout+zoneout+all_states"
+VARIANTS = [
+    ("lstm", "peephole"),
+    ("lstm", "layer_norm"),
+    ("gru", "recurrent_dropout"),
+    ("lstm", "zoneout+evaluation"),
+    ("lstm_projected", f"peephole+{EVERYTHING}"),
+    *((cell, EVERYTHING) for cell in ("gru", "gru_reset_before", "rnn_tanh")),
+]
 
 
 def one_direction(case):
@@ -56,15 +66,22 @@ def test_it_agrees_with_torch_on_ragged_bidirectional_input(cell, bias):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("cell", CELLS)
-def test_every_gradient_agrees_with_finite_differences(cell, reverse):
+@pytest.mark.parametrize(("cell", "options"), [*((cell, "none") for cell in CELLS), *VARIANTS])
+def test_every_gradient_agrees_with_finite_differences(cell, options, reverse):
     case = Case(cell, "float64", 3, batch=4, time="lengths+mask+resets", features=2, seed=1)
+    case = case._replace(options=options)
     sample, parameters, initial = one_direction(case)
     d_y, d_final = np.nan_to_num(sample.d_y), [state[0] for state in sample.d_final]
 
+    extras = {
+        "dropout": dropout_factors(sample.masks, 0),
+        "renewed": renewed_shares(case, sample.masks, 0),
+        "all_states": case.has("all_states"),
+    }
+
     def run():
         flags = (sample.lengths, sample.mask, sample.resets)
-        return run_reference(cell, parameters, sample.x, initial, reverse, *flags)
+        return run_reference(cell, parameters, sample.x, initial, reverse, *flags, **extras)
 
     def loss():
         y, final, _ = run()
@@ -75,11 +92,11 @@ def test_every_gradient_agrees_with_finite_differences(cell, reverse):
     for array, gradient in pairs + [(parameters[name], d) for name, d in d_parameters.items()]:
         estimate = np.empty_like(array)
         for index in np.ndindex(array.shape):
-            middle = array[index]
-            array[index] = middle + 1e-6
-            above = loss()
-            array[index] = middle - 1e-6
-            estimate[index] = (above - loss()) / 2e-6
+            middle, losses = array[index], []
+            for offset in (-2e-6, -1e-6, 1e-6, 2e-6):  # a norm near zero bends too sharply for two
+                array[index] = middle + offset
+                losses.append(loss())
+            estimate[index] = (8 * (losses[2] - losses[1]) - (losses[3] - losses[0])) / 12e-6
             array[index] = middle
         assert estimate.any()
         assert_allclose(gradient, estimate, rtol=0, atol=1e-8)
@@ -139,3 +156,20 @@ def test_a_reset_applies_on_a_masked_step_but_not_past_the_length():
     yes = np.ones((1, 2), bool)
     (final,) = run_reference("gru", p, sample.x, [h], False, np.array([1, 0]), ~yes, yes).state
     assert_array_equal(final, [np.zeros(4), h[1]])
+
+
+def test_a_step_with_every_option_is_its_equations_in_torch():
+    options = f"peephole+{EVERYTHING}"
+    case = Case("lstm_projected", "float64", 8, batch=6, steps=1, options=options)
+    sample, expected = solved(case)
+    p = {name: torch.tensor(own) for name, own in sample.parameters[0].items()}
+    x, h, c = (torch.tensor(own[0]) for own in (sample.x, *sample.initial))
+    kept, renew_h, renew_c = (torch.tensor(own).squeeze() > 0 for own in sample.masks.values())
+    gates = torch.layer_norm(x @ p["weight_ih"].T, [32], p["gain_ih"], p["bias_ih"])
+    gates += torch.layer_norm((h * kept / 0.7) @ p["weight_hh"].T, [32], p["gain_hh"], p["bias_hh"])
+    (i, f, g, o), (p_i, p_f, p_o) = gates.chunk(4, 1), p["weight_ch"].chunk(3)
+    new_c = (f + p_f * c).sigmoid() * c + (i + p_i * c).sigmoid() * g.tanh()
+    shown = torch.layer_norm(new_c, [8], p["gain_c"], p["bias_c"]).tanh()
+    new_h = ((o + p_o * new_c).sigmoid() * shown) @ p["weight_hr"].T
+    h, c = new_h.where(renew_h, h), new_c.where(renew_c, c)
+    assert_allclose(expected["y"][0], torch.cat([h, h, c], 1), rtol=0, atol=1e-14)

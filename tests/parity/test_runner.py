@@ -11,10 +11,21 @@ import torch
 from rnngpu.backends.base import PlanError, Unsupported
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.backends.numpy.backend import NumpyBackend
-from rnngpu.checks.cases import CELLS, PRECISIONS, STRESSES, Case, full_cases, small_cases
+from rnngpu.backends.numpy.loop import LoopPlan
+from rnngpu.backends.numpy.products import Factor
+from rnngpu.checks.cases import CELLS, OPTIONS, PRECISIONS, STRESSES, Case, full_cases, small_cases
 from rnngpu.checks.comparison import compare, tolerance_for
-from rnngpu.checks.parity import checks_for, forced_route, judge, run_check
+from rnngpu.checks.gallery import GALLERY
+from rnngpu.checks.option_cases import (
+    full_gallery_cases,
+    full_option_cases,
+    gallery_cases,
+    option_cases,
+)
+from rnngpu.checks.parity import checks_for, forced_route, judge, request_of, run_case, run_check
 from rnngpu.checks.samples import rounded, solved
+from rnngpu.engine import Route
+from rnngpu.trace.passes import build_passes
 
 Offer = namedtuple("Offer", "name rank")
 
@@ -44,6 +55,58 @@ def test_each_set_trains_on_every_value_of_every_axis(cases):
     assert max(case.batch for case in trained) > 32
     assert any(case.steps == 1 for case in cases)
     assert any(not case.training for case in cases)
+
+
+@pytest.mark.parametrize("cases", [option_cases(), full_option_cases()[len(option_cases()) :]])
+def test_each_option_trains_alone_and_with_projection_and_both_grus(cases):
+    trained = [case for case in cases if case.training and case.steps > 1]
+    assert {case.options for case in trained} >= set(OPTIONS) - {"evaluation"}
+    assert {case.precision for case in trained} >= set(PRECISIONS) - {"float64"}
+    for option in ("layer_norm", "recurrent_dropout", "zoneout"):
+        with_it = {case.cell for case in trained if case.has(option)}
+        assert with_it >= {"lstm_projected", "gru", "gru_reset_before"}
+    assert {case.training for case in cases if case.has("evaluation")} == {False, True}
+
+
+def test_each_gallery_cell_trains_from_zero_and_from_a_given_state():
+    for cases in (gallery_cases(), full_gallery_cases()[len(gallery_cases()) :]):
+        found = {(case.cell, case.initial) for case in cases if case.training and case.steps > 1}
+        assert found == {(cell, initial) for cell in GALLERY for initial in (False, True)}
+
+
+class Rounding(NumpyBackend):
+    """Rounds what it stores to a case's format."""
+
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def run(self, plan, job):
+        super().run(plan, job)
+        for name in {slot.name for slot, _ in plan.program.stores}:
+            if not plan.program.buffers[name].wide:
+                job.buffers[name][:] = rounded(job.buffers[name], self.dtype)
+
+    def matmul(self, kit, products, dtype, tf32):
+        super().matmul(kit, products, dtype, tf32)
+        for product in products:
+            product.out.array[:] = rounded(product.out.array, self.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("case", option_cases() + gallery_cases(), ids=str)
+def test_the_roundings_of_sixteen_bits_fit_the_tolerance(case, dtype, monkeypatch):
+    bind = Factor.bind
+
+    def bind_rounding(self, rows):
+        product, results = bind(self, rows)
+        return lambda *operands: product(*(rounded(own, dtype) for own in operands)), results
+
+    monkeypatch.setattr(Factor, "bind", bind_rounding)
+    case = case._replace(precision=dtype, stress="none", training=True)
+    passes = build_passes(request_of(case).form, dtype)
+    plans = [LoopPlan(program, "float64") for program in (passes.forward, passes.backward)]
+    route = Route(Rounding(dtype), passes, "float64", False, *plans)
+    assert 0.01 < max(judge(case, run_case(case, route))).share <= 1
 
 
 def test_the_full_set_reaches_the_sizes_of_real_models():

@@ -71,6 +71,12 @@ def test_a_crash_is_a_failure_and_a_case_left_undone_is_no_pass():
     )
 
 
+def test_a_failure_is_saved_without_absolute_paths():
+    tally = Tally()
+    tally.add_outcome("a", Failure('File "/home/a-b/x.py", in [0x1] /usr/lib/c.so.1: 3/4 of y/h/c'))
+    assert failure_lines(tally.record) == ['a: File "x.py", in [0x1] c.so.1: 3/4 of y/h/c']
+
+
 def test_the_digest_follows_what_runs_on_a_gpu_and_nothing_else(tmp_path):
     package = tmp_path / "rnngpu"
     ignored = shutil.ignore_patterns("__pycache__")
