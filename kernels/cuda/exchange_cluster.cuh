@@ -94,4 +94,33 @@ struct ClusterResults {
     DEVICE void wait(Seat& seat) { mailbox.wait(seat); }
 };
 
+// The lanes of a segment share its peers.
+template <class Shape>
+struct ClusterRows {
+    using Local = LocalRows<Shape>;
+    Mailbox<Shape::BARRIERS_AT, (PEERS - 1) * ROWS * ROW_SEGMENTS * Shape::PACKETS * 16> mailbox;
+
+    DEVICE void start(const Seat&) { mailbox.start(); }
+
+    template <class Take>
+    DEVICE void exchange(Seat& seat, const Packet (&packets)[Shape::PACKETS], Take take) {
+        mailbox.open();
+        Packet* all = Local::buffer(mailbox.side());
+        sync_warp();  // the whole segment has read the last turn
+#pragma unroll
+        for (int first = 1; first < PEERS; first += SEGMENT) {
+            const int ahead = first + seat.lane % SEGMENT;
+            if (!seat.has_row() || ahead >= PEERS) continue;
+#pragma unroll
+            for (int i = 0; i < Shape::PACKETS; ++i) {
+                mailbox.send(seat, unsigned(seat.rank + ahead) % PEERS,
+                             all + Places<Shape>::own(seat) + i, packets[i]);
+            }
+        }
+        Local::write(seat, all, packets);
+        mailbox.wait(seat);
+        Local::read(seat, all, take);
+    }
+};
+
 #endif

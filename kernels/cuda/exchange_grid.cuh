@@ -11,7 +11,7 @@ struct Inbox {
     unsigned turn = ~0u;
 
     DEVICE void start(const Seat& seat) {
-        const long long team = block_y();
+        const long long team = block_y() * HEADS + seat.head;
         both = opaque_global(seat.arguments.inboxes + team * TEAM_INBOX_PACKETS + Shape::INBOX_AT);
     }
 
@@ -156,5 +156,30 @@ struct GridResults {
                 {bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])}};
         }
         seat.timed_out = any_in_block(seat.timed_out);
+    }
+};
+
+// A row's segments send to one another and poll for themselves, so a round needs no barrier.
+template <class Shape>
+struct GridRows {
+    using Place = Places<Shape>;
+    Inbox<Shape> inbox;
+
+    DEVICE void start(const Seat& seat) { inbox.start(seat); }
+
+    template <class Take>
+    DEVICE void exchange(Seat& seat, const Packet (&packets)[Shape::PACKETS], Take take) {
+        inbox.open();
+        sync_warp();  // the whole segment has read the last turn
+        if (!seat.has_row()) return;
+        if (seat.lane % SEGMENT == 0) {
+#pragma unroll
+            for (int i = 0; i < Shape::PACKETS; ++i) {
+                inbox.send(inbox.packet(Place::own(seat) + i), packets[i]);
+            }
+        }
+        inbox.template receive<Place::READS>(
+            seat, inbox.packet(Place::row_start(seat)),
+            [&](int i) { return Place::offset(seat, i); }, take);
     }
 };

@@ -28,14 +28,14 @@ DEVICE Real relu(Real x) {
     return x <= Real(0) ? Real(0) : x;
 }
 
-// For 16-bit types: one special-function instruction each.
-struct CoarseMath {
-    static DEVICE float tanh(float x) { return tanh_approx(x); }
-    static DEVICE float sigmoid(float x) { return 0.5f * tanh_approx(0.5f * x) + 0.5f; }
-};
-
 struct FloatMath {
     static constexpr float LOG2_E = 1.4426950408889634f;
+
+    static DEVICE float divide(float a, float b) { return a * reciprocal_approx(b); }
+    static DEVICE float exp(float x) { return exp2_approx(LOG2_E * x); }
+    static DEVICE float log(float x) { return log_exact(x); }
+    static DEVICE float sqrt(float x) { return sqrt_approx(x); }
+    static DEVICE float rsqrt(float x) { return rsqrt_approx(x); }
 
     static DEVICE float sigmoid(float x) {
         return reciprocal_approx(1.0f + exp2_approx(-LOG2_E * x));
@@ -48,9 +48,30 @@ struct FloatMath {
         const float far = 1.0f - 2.0f * reciprocal_approx(1.0f + exp2_approx(2.0f * LOG2_E * x));
         return square < 0.0625f ? x * square * series + x : far;
     }
+
+    // log(1 + z) is 2 atanh(s) for s = z / (2 + z). Here s is at most 1/3, so seven terms will do.
+    static DEVICE float softplus(float x) {
+        const float z = exp(x < 0.0f ? x : -x), s = divide(z, 2.0f + z);
+        float series = 2.0f / 13;
+#pragma unroll
+        for (int power = 11; power > 0; power -= 2) series = series * (s * s) + 2.0f / power;
+        return relu(x) + s * series;
+    }
+};
+
+// For 16-bit types: one special-function instruction for each gate.
+struct CoarseMath : FloatMath {
+    static DEVICE float tanh(float x) { return tanh_approx(x); }
+    static DEVICE float sigmoid(float x) { return 0.5f * tanh_approx(0.5f * x) + 0.5f; }
 };
 
 struct DoubleMath {
+    static DEVICE double divide(double a, double b) { return a / b; }
+    static DEVICE double exp(double x) { return exp_exact(x); }
+    static DEVICE double log(double x) { return log_exact(x); }
+    static DEVICE double sqrt(double x) { return sqrt_exact(x); }
+    static DEVICE double rsqrt(double x) { return 1.0 / sqrt_exact(x); }
     static DEVICE double sigmoid(double x) { return 1.0 / (1.0 + exp_exact(-x)); }
     static DEVICE double tanh(double x) { return tanh_exact(x); }
+    static DEVICE double softplus(double x) { return relu(x) + log1p_exact(exp(x < 0.0 ? x : -x)); }
 };

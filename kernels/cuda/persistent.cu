@@ -1,5 +1,6 @@
 // The persistent time loop. The forward and the backward pass are the same loop round another
-// `Cell`: pointwise stages, with a recurrent product between each two.
+// `Cell`: pointwise stages, with a recurrent product between each two. A stage may hold
+// rounds of row ops. A cell without a product gets an empty one, and a stage after it.
 
 constexpr int PREFETCH_STEPS = 6;  // a step can be shorter than one access to DRAM
 
@@ -98,7 +99,7 @@ struct Chores {
     int step;
 
     DEVICE void operator()() const {
-        if (BARE || !tile.seat.computes()) return;
+        if (!tile.seat.works()) return;
         if constexpr (STAGE == 0 && FETCHES_LATE) {  // before a store can overwrite it in place
             for_each_stage<1>([&](auto stage) { cell.fetch(stage, tokens.current); });
         }
@@ -114,8 +115,10 @@ struct Chores {
 template <int STAGE = 0>
 DEVICE void run_step(Cell& cell, Seat& seat, const Tile& tile, Tokens& tokens, int step) {
     const bool busy = tile.is_busy(step);
-    if (!BARE && seat.computes()) {
-        cell.compute(Stage<STAGE>{}, seat, busy, !PACKED || tokens.current >= 0);
+    const bool exists = !PACKED || tokens.current >= 0;
+    cell.reduce(Stage<STAGE>{}, seat, busy, exists);  // all of the stage up to its last round
+    if (seat.works()) {
+        cell.compute(Stage<STAGE>{}, seat, busy, exists);
         if (STAGE == 0 || !FETCHES_LATE) cell.fetch(Stage<STAGE>{}, tokens.next);
     }
     if constexpr (STAGE < Cell::PRODUCTS) {

@@ -66,6 +66,22 @@ DEVICE float tanh_approx(float x) {
     return y;
 }
 
+DEVICE float sqrt_approx(float x) {
+    float y;
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+DEVICE float rsqrt_approx(float x) {
+    float y;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+DEVICE float log_exact(float x) { return logf(x); }
+DEVICE double log_exact(double x) { return log(x); }
+DEVICE double log1p_exact(double x) { return log1p(x); }
+DEVICE double sqrt_exact(double x) { return sqrt(x); }
 DEVICE double exp_exact(double x) { return exp(x); }
 DEVICE double tanh_exact(double x) { return tanh(x); }
 

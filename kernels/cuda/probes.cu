@@ -23,6 +23,9 @@ KERNEL(PROBE_THREADS) void probe_floats(GRID_CONSTANT Probe probe) {
         output[2 * count] = bits_of(exp2_approx(x));
         output[3 * count] = bits_of(reciprocal_approx(x));
         output[4 * count] = bits_of(tanh_approx(x));
+        output[8 * count] = bits_of(sqrt_approx(x));
+        output[9 * count] = bits_of(rsqrt_approx(x));
+        output[10 * count] = bits_of(log_exact(x));
 #if __CUDA_ARCH__ >= 800
         const float next = float_of(probe.input[(i + 1) % count]);
         output[5 * count] = pack_halves(x, next);
@@ -38,6 +41,9 @@ KERNEL(PROBE_THREADS) void probe_doubles(GRID_CONSTANT Probe probe) {
         const double x = reinterpret_cast<const double*>(probe.input)[i];
         output[i] = exp_exact(x);
         output[probe.count + i] = tanh_exact(x);
+        output[2 * probe.count + i] = log_exact(x);
+        output[3 * probe.count + i] = log1p_exact(x);
+        output[4 * probe.count + i] = sqrt_exact(x);
     }
 }
 

@@ -22,7 +22,8 @@ struct Product {
     template <class LargestIn>
     DEVICE void scale_tile(const Seat& seat, LargestIn largest_in) {
         for (int row = seat.warp; row < ROWS; row += WARPS) {
-            const Scale scale = Scale::of(larger(warp_max(largest_in(row)), bits_of(1.0f)));
+            const unsigned largest = larger(warp_max(largest_in(row)), bits_of(1.0f));
+            const Scale scale = Scale::of(largest + (Shape::HEADROOM_BITS << 23));
             if (seat.lane == 0) {
                 row_factors()[row] = scale.undo();
                 scratch()[row] = bits_of(scale.apply());

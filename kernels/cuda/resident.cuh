@@ -14,11 +14,12 @@ struct Features {
 // A side that the block holds for all the team is ordered [peer][part][unit], and else
 // [part][unit].
 template <int PARTS, int WIDTH, bool WHOLE_TEAM>
-DEVICE Features features_at(int index, int rank) {
+DEVICE Features features_at(int index, const Seat& seat) {
     constexpr int UNITS = units_of(WIDTH);
     const int peer = index / (PARTS * UNITS), part = index / UNITS % PARTS;
-    const int unit = (WHOLE_TEAM ? peer : rank) * UNITS + index % UNITS;
-    return {part * WIDTH + unit, WHOLE_TEAM || peer == 0 ? WIDTH - unit : 0};
+    const int unit = (WHOLE_TEAM ? peer : seat.rank) * UNITS + index % UNITS;
+    return {part * WIDTH + seat.head * (WIDTH / HEADS) + unit,
+            WHOLE_TEAM || peer == 0 ? WIDTH / HEADS - unit : 0};
 }
 
 template <class Shape>
@@ -201,16 +202,16 @@ private:
     static DEVICE void read(const Seat& seat, const Element* matrix, int slab, int chunk,
                             float (&values)[4][PACKET_INPUTS]) {
         const Features outputs = features_at<Shape::RESULTS, Shape::RESULT_WIDTH, Shape::SCATTERS>(
-            first_output(seat, slab), seat.rank);
+            first_output(seat, slab), seat);
         const Features inputs =
             features_at<Shape::OPERANDS, Shape::OPERAND_WIDTH, !Shape::SCATTERS>(
-                packet_index(seat, chunk) * PACKET_INPUTS, seat.rank);
+                packet_index(seat, chunk) * PACKET_INPUTS, seat);
         constexpr bool ADJOINT = Shape::ADJOINT;
         constexpr int WIDTH = ADJOINT ? Shape::RESULT_WIDTH : Shape::OPERAND_WIDTH;
         constexpr int STRIDE = WIDTH * (ADJOINT ? Shape::RESULTS : Shape::OPERANDS);
         constexpr int DOWN = ADJOINT ? PACKET_INPUTS : 4, ACROSS = ADJOINT ? 4 : PACKET_INPUTS;
         const Features rows = ADJOINT ? inputs : outputs, columns = ADJOINT ? outputs : inputs;
-        Run<Element, ACROSS, (WIDTH & -WIDTH)> runs[DOWN];
+        Run<Element, ACROSS, (WIDTH / HEADS & -(WIDTH / HEADS))> runs[DOWN];
 #pragma unroll
         for (int down = 0; down < DOWN; ++down) {
             runs[down].load(matrix + (rows.first + down) * STRIDE + columns.first,

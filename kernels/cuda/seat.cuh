@@ -3,16 +3,18 @@
 // A team of PEERS blocks takes a tile of ROWS sequences through all steps. Each block owns a run of
 // the hidden units. Within it, a thread owns SPAN neighbouring units of one sequence: it keeps
 // their states in registers, and does all their pointwise arithmetic, loads and stores.
+//
+// Where every product is block-diagonal, each of HEADS runs of the units has a team of its own.
 
 constexpr int WARPS = THREADS / 32;
 
 // A multiple of 8, so that no 16-byte packet straddles two blocks.
-DEVICE constexpr int units_of(int width) { return 8 * ceil_div(width, 8 * PEERS); }
+DEVICE constexpr int units_of(int width) { return 8 * ceil_div(width / HEADS, 8 * PEERS); }
 
 struct Arguments {
     long long steps, batch, step_stride, batch_stride;
     const long long* offsets;  // of each step's first token, if PACKED
-    long long first_direction, teams;  // the grid is PEERS by `teams` for each of its directions
+    long long first_direction, teams;  // a direction's grid is HEADS * PEERS by `teams`
     Packet* inboxes;  // a grid's, zeroed
     long long* alarm;
     long long descending[DIRECTIONS];
@@ -30,8 +32,9 @@ struct Seat {
     const Arguments& arguments;
     const bool is_second = DIRECTIONS == 2 && block_y() >= int(arguments.teams);
     const int direction = DIRECTIONS == 1 ? 0 : arguments.first_direction + is_second;
-    const int team = block_y() - is_second * int(arguments.teams),
-              rank = PEERS == 1 ? 0 : block_x();
+    const int team = block_y() - is_second * int(arguments.teams);
+    const int head = HEADS == 1 ? 0 : unsigned(block_x()) / PEERS;
+    const int rank = PEERS == 1 ? 0 : block_x() - head * PEERS;
     const int warp = thread_index() / 32, lane = thread_index() % 32;
     const int row = thread_index() / ROW_THREADS;
     const int unit = thread_index() % ROW_THREADS * SPAN;  // counted from the block's first
@@ -44,6 +47,8 @@ struct Seat {
         return SPAN > 1 || ROWS * ROW_THREADS + 32 > THREADS || warp * 32 < ROWS * ROW_THREADS;
     }
 
+    DEVICE bool works() const { return !BARE && computes(); }
+
     // Whether the thread has a place among the block's units, be it only padding.
     template <int WIDTH>
     DEVICE bool seated() const {
@@ -51,21 +56,27 @@ struct Seat {
     }
 
     template <int WIDTH>
+    DEVICE int first_column() const {
+        return head * (WIDTH / HEADS) + rank * units_of(WIDTH);
+    }
+
+    template <int WIDTH>
     DEVICE int column() const {
-        return rank * units_of(WIDTH) + unit;
+        return first_column<WIDTH>() + unit;
     }
 
     // The same, for use once a tile: no register holds any part of it through the time loop.
     template <int WIDTH>
     DEVICE unsigned fresh_column() const {
-        return rank * units_of(WIDTH) + opaque(thread_index()) % ROW_THREADS * SPAN;
+        return first_column<WIDTH>() + opaque(thread_index()) % ROW_THREADS * SPAN;
     }
 
     // How many of the thread's units are real. May be negative, or above SPAN.
     template <int WIDTH>
     DEVICE int present() const {
         if (!seated<WIDTH>()) return 0;
-        return PEERS * units_of(WIDTH) == WIDTH ? SPAN : WIDTH - column<WIDTH>();
+        if (PEERS * units_of(WIDTH) == WIDTH / HEADS) return SPAN;
+        return WIDTH / HEADS - (rank * units_of(WIDTH) + unit);
     }
 
     template <class T>
@@ -125,6 +136,33 @@ struct Columns {
 private:
     DEVICE T* row(unsigned token) const {
         return own + static_cast<unsigned long long>(token) * STRIDE;
+    }
+};
+
+// The same for the buffer in which one column stands for a whole slice.
+template <int STRIDE>
+struct RowColumns {
+    float* first;
+    bool writes;
+
+    DEVICE void start(const Seat& seat, int pointer) {
+        first = opaque_global(seat.pointer<float>(pointer));
+        writes = seat.rank == 0 && seat.unit == 0;
+    }
+
+    DEVICE void load(int token, int column, float& value) const {
+        if (token >= 0) value = row(token)[column];
+    }
+    DEVICE void store(int token, int column, const Values& values) const {
+        if (token >= 0 && writes) row(token)[column] = values.at[0];
+    }
+    DEVICE void prefetch(int token, int column) const {
+        if (token >= 0 && writes && column % 4 == 0) prefetch_to_l2(row(token) + column);
+    }
+
+private:
+    DEVICE float* row(unsigned token) const {
+        return first + static_cast<unsigned long long>(token) * STRIDE;
     }
 };
 

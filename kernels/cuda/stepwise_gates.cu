@@ -31,14 +31,7 @@ DEVICE void run_phase(const Arguments& arguments) {
     if (at.present) {
         current.fetch(at);
         current.fetch_states(at);
-        if (at.column < Current::PART_WIDTH) {
-            constexpr int RESULTS_WIDTH = Current::PARTS * Current::PART_WIDTH;
-            const Real* row = at.scratch_row<Real>(at.call.results, RESULTS_WIDTH);
-#pragma unroll
-            for (int part = 0; part < Current::PARTS; ++part) {
-                results[part] = row[part * Current::PART_WIDTH + at.column];
-            }
-        }
+        at.read_results<Current>(results);
     }
     if (goes_on && ahead.present) first.fetch(ahead);
 

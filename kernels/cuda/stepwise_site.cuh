@@ -86,6 +86,21 @@ struct Site {
         return static_cast<Item*>(call.buffers[buffer])[first + offset + column];
     }
 
+    // In this buffer one column stands for a whole slice.
+    DEVICE Real& statistic(int buffer, int width, int offset) const {
+        return token<Real>(buffer, width, offset - column);
+    }
+
+    template <class Current>
+    DEVICE void read_results(Real (&results)[Current::PARTS]) const {
+        if (column >= Current::PART_WIDTH) return;
+        const Real* first = scratch_row<Real>(call.results, Current::PARTS * Current::PART_WIDTH);
+#pragma unroll
+        for (int part = 0; part < Current::PARTS; ++part) {
+            results[part] = first[part * Current::PART_WIDTH + column];
+        }
+    }
+
     DEVICE Element vector(int array, int offset) const {
         return static_cast<const Element*>(own.arrays[array])[offset + column];
     }

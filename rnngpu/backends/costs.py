@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from rnngpu.dtypes import ITEM_BYTES, is_narrow
-from rnngpu.trace.program import Program
+from rnngpu.trace.program import STATISTICS, Program
 
 CYCLES_A_MICROSECOND = 1980
 GRAPH_NODE = 1.3
@@ -48,6 +48,7 @@ def token_bytes(program: Program, dtype: str) -> int:
     return sum(
         node.width * (4 if program.buffers[slot.name].wide else ITEM_BYTES[dtype])
         for slot, node in accesses
+        if slot.name != STATISTICS
     )
 
 

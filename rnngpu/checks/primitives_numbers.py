@@ -18,7 +18,7 @@ HALF_PATTERNS = 2**16
 
 def probe_floats(rig: Rig) -> Iterator[Finding]:
     x = _awkward_floats(rig)
-    rows = rig.run(probe_spec("floats"), (4, 1), x, 8 * x.size, x.size).reshape(8, -1)
+    rows = rig.run(probe_spec("floats"), (4, 1), x, 11 * x.size, x.size).reshape(11, -1)
     floats, exact = rows.view(np.float32), x.astype(np.float64)
     every_half = np.arange(HALF_PATTERNS).astype(np.uint16).view(np.float16)
     yield equal("half_to_float", floats[0], every_half.astype(np.float32))
@@ -27,6 +27,9 @@ def probe_floats(rig: Rig) -> Iterator[Finding]:
     yield _close("exp2_approx", floats[2], _flushed(np.exp2(exact)), 2.0**-22)
     yield _close("reciprocal_approx", floats[3], _flushed(1 / _flushed(exact)), 2.0**-23)
     yield _close("tanh_approx", _flushed(floats[4]), _flushed(np.tanh(exact)), 2.0**-11)
+    yield _close("sqrt_approx", floats[8], np.sqrt(_flushed(exact)), 2.0**-22)
+    yield _close("rsqrt_approx", floats[9], 1 / np.sqrt(_flushed(exact)), 2.0**-22)
+    yield _close("log_exact, float", floats[10], np.log(_flushed(exact)), 2.0**-22)
     if rig.capability >= 80:
         pairs = np.stack([x, np.roll(x, -1)], axis=1).ravel()
         yield equal("pack_halves", rows[5].view(np.float16), pairs.astype(np.float16))
@@ -36,9 +39,10 @@ def probe_floats(rig: Rig) -> Iterator[Finding]:
 
 def probe_doubles(rig: Rig) -> Iterator[Finding]:
     x = np.linspace(-30, 30, 500)
-    rows = rig.run(probe_spec("doubles"), (1, 1), x, 4 * x.size, x.size).view(np.float64)
-    yield _close("exp_exact", rows[: x.size], np.exp(x), 2.0**-50)
-    yield _close("tanh_exact", rows[x.size :], np.tanh(x), 2.0**-50)
+    rows = rig.run(probe_spec("doubles"), (1, 1), x, 10 * x.size, x.size).view(np.float64)
+    functions = (np.exp, np.tanh, np.log, np.log1p, np.sqrt)
+    for function, row in zip(functions, rows.reshape(5, -1), strict=True):
+        yield _close(f"{function.__name__}_exact", row, function(x), 2.0**-50)
 
 
 def probe_mma(rig: Rig) -> Iterator[Finding]:

@@ -82,6 +82,13 @@ DEVICE float tanh_approx(float x) {
     return x != x ? x : float_of((bits_of(__builtin_tanhf(x)) + 0x200) & ~0x3ffu);
 }
 
+DEVICE float sqrt_approx(float x) { return __builtin_sqrtf(emulator::flushed(x)); }
+DEVICE float rsqrt_approx(float x) { return 1.0 / __builtin_sqrt(emulator::flushed(x)); }
+
+DEVICE float log_exact(float x) { return __builtin_logf(emulator::flushed(x)); }
+DEVICE double log_exact(double x) { return __builtin_log(x); }
+DEVICE double log1p_exact(double x) { return __builtin_log1p(x); }
+DEVICE double sqrt_exact(double x) { return __builtin_sqrt(x); }
 DEVICE double exp_exact(double x) { return __builtin_exp(x); }
 DEVICE double tanh_exact(double x) { return __builtin_tanh(x); }
 DEVICE unsigned opaque(unsigned value) { return value; }

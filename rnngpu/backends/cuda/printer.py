@@ -6,25 +6,32 @@ from collections.abc import Callable
 
 from rnngpu.dtypes import is_narrow, wide_dtype
 from rnngpu.trace.graph import Node
+from rnngpu.trace.program import Program
 
 C_TYPES = {"float16": "Half", "bfloat16": "BFloat", "float32": "float", "float64": "double"}
 
+_FUNCTIONS = ("sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "softplus")
+_NOT_FINITE = {"inf": "0x7f800000u", "-inf": "0xff800000u", "nan": "0x7fffffffu"}
 _FORMATS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
-    "sigmoid": "Math::sigmoid({0})",
-    "tanh": "Math::tanh({0})",
+    "div": "Math::divide({0}, {1})",
+    "fill": "{0}",
+    **{op: f"Math::{op}({{0}})" for op in _FUNCTIONS},
     "relu": "relu({0})",
     "lerp": "{0} + {2} * ({1} - {0})",
     "le": "{0} <= {1}",
+    "lt": "{0} < {1}",
+    "eq": "{0} == {1}",
     "select": "{0} ? {1} : {2}",
 }
 
 
-def type_aliases(dtype: str) -> str:
+def type_aliases(dtype: str, program: Program) -> str:
     """Defines `Element`, the buffers' type; `Real`, the states'; and `Math`."""
-    math = "Coarse" if is_narrow(dtype) else "Double" if dtype == "float64" else "Float"
+    is_coarse = is_narrow(dtype) and not program.magnifies_errors
+    math = "Coarse" if is_coarse else "Double" if dtype == "float64" else "Float"
     return (
         f"using Element = {C_TYPES[dtype]};\n"
         f"using Real = {C_TYPES[wide_dtype(dtype)]};\n"
@@ -34,7 +41,10 @@ def type_aliases(dtype: str) -> str:
 
 def variable(node: Node) -> str:
     """A constant's value, or a name that holds no text of the user's."""
-    return f"Real({node.ref!r})" if node.op == "const" else f"{node.op}{node.number}"
+    if node.op != "const":
+        return f"{node.op}_{node.number}"
+    bits = _NOT_FINITE.get(repr(node.ref))
+    return f"Real(float_of({bits}))" if bits else f"Real({node.ref!r})"
 
 
 def expression(node: Node, name: Callable[[Node], str] = variable) -> str:

@@ -57,7 +57,7 @@ def _key(problem: Problem, device: Device) -> str:
     program = problem.program
     outline = (
         program.name,
-        [[(node.op, node.width) for node in stage] for stage in program.stages],
+        [[(node, [arg.number for arg in node.args]) for node in stage] for stage in program.stages],
         [product.weights for product in program.products],
         [node.ref for node in (*program.loads, *program.vectors, *program.flags)],
         [slot for slot, _ in program.stores],

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from rnngpu.backends.cuda.persistent.rounds import rounds_of
 from rnngpu.backends.cuda.printer import expression, variable
 from rnngpu.trace.bounds import bounded_nodes
-from rnngpu.trace.graph import Node, Slot
+from rnngpu.trace.graph import ROW_OPS, Node, Slot
 from rnngpu.trace.input_product import INPUT
-from rnngpu.trace.program import Program
+from rnngpu.trace.program import STATISTICS, Program
 
 Pointer = tuple[str, str | int]  # a field of `Job`, and the key within it
 
@@ -29,13 +30,15 @@ def pointers_of(program: Program) -> tuple[Pointer, ...]:
 
 
 class CellPrinter:
-    """`product_types` are C++ types; `prescaled` says which products are scaled once a tile."""
+    """`exchanges` gives the C++ type of each product and round, by its member's name. `prescaled`
+    says which products are scaled once a tile."""
 
-    def __init__(self, program: Program, product_types: list[str], prescaled: list[bool]) -> None:
+    def __init__(self, program: Program, exchanges: dict[str, str], prescaled: list[bool]) -> None:
         self.program = program
-        self.product_types = product_types
+        self.exchanges = exchanges
         self.prescaled = prescaled
-        self.last = len(program.products)
+        self.last = max(len(program.products), 1)
+        self.rounds = rounds_of(program)
         self.pointer = {pointer: index for index, pointer in enumerate(pointers_of(program))}
         self.sums = list(dict.fromkeys(node for _, node in program.sums))
         self.fused = program.input_product.results if program.input_product else ()
@@ -60,9 +63,10 @@ class CellPrinter:
         ]
         for k in stages:
             lines += _method(f"fetch(Stage<{k}>, int token)", self._fetch(k))
-            lines += _method(
-                f"compute(Stage<{k}>, const Seat& seat, bool busy, bool exists)", self._compute(k)
-            )
+            arguments = f"(Stage<{k}>, Seat& seat, bool busy, bool exists)"
+            last_round = sum(own.stage == k for own in self.rounds)
+            lines += _method(f"reduce{arguments}", self._reduce(k))
+            lines += _method(f"compute{arguments}", self._compute(k, last_round))
             lines += _method(f"store(Stage<{k}>, int token) const", self._store(k))
         for k in range(self.last):
             lines.append("template <class Chores>")
@@ -78,25 +82,27 @@ class CellPrinter:
         uses += [(node, k) for k, one in enumerate(program.products) for node in one.operands]
         if program.input_product:
             uses.append((program.input_product.operands[0], 0))
-        first_use = {
-            node: min((k for used, k in uses if used is node), default=self.last)
-            for node in (*program.loads, *program.flags, *self.fused)
-        }
-        return program.stage_of | first_use
+        first_use = dict(sorted(uses, key=lambda use: -use[1]))
+        unpacked = (*program.loads, *program.flags, *self.fused)
+        return program.stage_of | {node: first_use.get(node, self.last) for node in unpacked}
 
     def _members(self) -> Iterator[str]:
         program = self.program
-        for k, product_type in enumerate(self.product_types):
-            yield f"{product_type} product{k};"
+        for name, kind in self.exchanges.items():
+            yield f"{kind} {name};"
         for node in program.loads:
-            yield f"Span<{self._element(node.ref)}> raw_{variable(node)};"
+            kind = "float" if node.ref.name == STATISTICS else f"Span<{self._element(node.ref)}>"
+            yield f"{kind} raw_{variable(node)};"
         for node in program.flags:
             yield f"const unsigned char* {node.ref.name}_flags;"
             yield f"unsigned raw_{variable(node)};"
         for name, (slot, node) in self.columns.items():
             copies = "1" if slot.name == INPUT else "DIRECTIONS"
             stride = f"{copies} * {program.buffers[slot.name].width}"
-            yield f"Columns<{self._element(slot)}, {node.width}, {stride}> {name};"
+            if slot.name == STATISTICS:
+                yield f"RowColumns<{stride}> {name};"
+            else:
+                yield f"Columns<{self._element(slot)}, {node.width}, {stride}> {name};"
         results = (node for product in program.all_products for node in product.results)
         pointwise = (node for stage in program.stages for node in stage)
         inputs = (*program.states, *program.vectors, *program.loads, *program.flags)
@@ -109,6 +115,8 @@ class CellPrinter:
         for k, product in enumerate(self.program.all_products):
             name, first_row, _, columns, *_ = product.weights
             yield f"product{k}.start(seat, {self._parameter(Slot(name, first_row * columns))});"
+        for k in range(len(self.rounds)):
+            yield f"round{k}.start(seat);"
         for node in self.program.vectors:
             yield f"{variable(node)} = seat.read<{node.width}>({self._parameter(node.ref)});"
         for name, (slot, _) in self.columns.items():
@@ -143,33 +151,56 @@ class CellPrinter:
         for node in self._in_stage(self.program.flags, stage):
             yield f"if (token >= 0) raw_{variable(node)} = {node.ref.name}_flags[unsigned(token)];"
 
-    def _compute(self, stage: int) -> Iterator[str]:
+    def _reduce(self, stage: int) -> Iterator[str]:
+        for k, (own_stage, number, statistics) in enumerate(self.rounds):
+            if own_stage != stage:
+                continue
+            named = {f"statistic{k}_{own.word}": own for own in statistics}
+            for name, (slices, _, spread, word) in named.items():
+                shape = f"{word}, {slices[0].width}, {len(slices)}, {str(spread).lower()}"
+                yield f"Statistic<{shape}> {name};"
+            yield "if (seat.works()) {"
+            yield from _indented(self._compute(stage, number - 1))
+            for name, own in named.items():
+                yield f"    {name}.start(seat, {{{', '.join(map(variable, own.slices))}}});"
+            yield "}"
+            yield f"if (busy) round{k}.run(seat, {', '.join(named)});"
+            yield from _for_each_unit(
+                f"{_at(node)} = {name}.{node.op}();"
+                for name, own in named.items()
+                for node in own.nodes
+            )
+
+    def _compute(self, stage: int, after_round: int) -> Iterator[str]:
         program = self.program
+
+        def due(nodes: Iterable[Node]) -> list[Node]:
+            in_stage = self._in_stage(nodes, stage)
+            return [node for node in in_stage if program.round_of.get(node, 0) == after_round]
+
         for k, product in enumerate(program.all_products):
-            for part, node in enumerate(product.results):
-                if self.stage_of[node] == stage:
-                    yield f"{variable(node)} = busy ? product{k}.result(seat, {part}) : Values{{}};"
-        for node in self._in_stage(program.flags, stage):
+            for node in due(product.results):
+                part = product.results.index(node)
+                yield f"{variable(node)} = busy ? product{k}.result(seat, {part}) : Values{{}};"
+        for node in due(program.flags):
             yield f"{variable(node)} = opaque(raw_{variable(node)});"
+        pointwise = (node for nodes in program.stages for node in nodes if node.op not in ROW_OPS)
         body = [
-            *(f"{_at(n)} = raw_{variable(n)}[i];" for n in self._in_stage(program.loads, stage)),
-            *(f"{_at(node)} = {expression(node, _at)};" for node in program.stages[stage]),
-            *(
-                f"if (exists) {_total(n)}.at[i] += {_at(n)};"
-                for n in self._in_stage(self.sums, stage)
-            ),
+            *(f"{_at(node)} = {_raw(node)};" for node in due(program.loads)),
+            *(f"{_at(node)} = {expression(node, _at)};" for node in due(pointwise)),
+            *(f"if (exists) {_total(node)}.at[i] += {_at(node)};" for node in due(self.sums)),
         ]
-        if stage == self.last:
+        if stage == self.last and after_round == sum(own.stage == stage for own in self.rounds):
             body.append(f"const float next[] = {{{', '.join(map(_at, program.next_states))}}};")
             body += [
                 f"if (exists) {_at(node)} = next[{k}];" for k, node in enumerate(program.states)
             ]
-        yield "#pragma unroll"
-        yield "for (int i = 0; i < SPAN; ++i) {"
-        yield from (f"    {line}" for line in body)
-        yield "}"
+        yield from _for_each_unit(body)
 
     def _multiply(self, stage: int) -> Iterator[str]:
+        if not self.program.products:
+            yield "chores();"
+            return
         chores, beside = "chores", self.program.input_product
         if beside and stage == 0:
             yield f"product{self.last}.publish(seat, {{{variable(beside.operands[0])}}});"
@@ -202,15 +233,27 @@ class CellPrinter:
 
 
 def _method(signature: str, body: Iterable[str]) -> list[str]:
-    return [f"DEVICE void {signature} {{", *(f"    {line}" for line in body), "}"]
+    return [f"DEVICE void {signature} {{", *_indented(body), "}"]
 
 
 def _at(node: Node) -> str:
     return f"{variable(node)}.at[i]" if node.width else variable(node)
 
 
+def _raw(load: Node) -> str:
+    return f"raw_{variable(load)}{'' if load.ref.name == STATISTICS else '[i]'}"
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"    {line}" for line in lines)
+
+
+def _for_each_unit(body: Iterable[str]) -> list[str]:
+    return ["#pragma unroll", "for (int i = 0; i < SPAN; ++i) {", *_indented(body), "}"]
+
+
 def _columns(slot: Slot, node: Node) -> str:
-    return f"{slot.name}_by_{node.width}"
+    return slot.name if slot.name == STATISTICS else f"{slot.name}_by_{node.width}"
 
 
 def _total(node: Node) -> str:

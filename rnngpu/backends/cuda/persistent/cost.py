@@ -45,8 +45,8 @@ def most_teams(geometry: Geometry, device: Device) -> int:
     """A cluster lies within one group of SMs, so larger ones leave some SMs over."""
     scope, peers, _, _ = geometry.tiling
     if scope == "cluster" and peers > 2:
-        return device.multiprocessors * 10 // 11 // peers
-    return device.multiprocessors // peers
+        return device.multiprocessors * 10 // 11 // geometry.blocks
+    return device.multiprocessors // geometry.blocks
 
 
 def spread(tiles: int, directions: int, fitting: int) -> tuple[int, int]:
@@ -57,12 +57,12 @@ def spread(tiles: int, directions: int, fitting: int) -> tuple[int, int]:
 
 
 def step_of(problem: Problem, geometry: Geometry, device: Device, batch: int) -> Step:
-    _, peers, rows, _ = geometry.tiling
+    rows = geometry.tiling.rows
     tiles = ceil_div(batch, rows)
     together, teams = spread(tiles, problem.directions, most_teams(geometry, device))
     moved = costs.token_bytes(problem.program, problem.dtype)
     work: dict[str, float] = {**work_of(problem, geometry)}
-    work["token_bytes"] = moved * min(rows, batch) / peers
+    work["token_bytes"] = moved * min(rows, batch) / geometry.blocks
     work["mmas"] *= costs.for_device(_MMA_SLOWDOWNS, device)
     return Step(
         work,

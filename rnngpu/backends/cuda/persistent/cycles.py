@@ -28,5 +28,10 @@ CYCLES = {
     "grid_scatter_packets": 1.0,
     "grid_peers": 3.0,
     "grid_round_trips": 400.0,
+    "block_rounds": 80.0,
+    "cluster_rounds": 450.0,
+    "grid_rounds": 1200.0,
+    "shuffle_levels": 28.0,
+    "round_accesses": 3.0,
     "token_bytes": 0.01,
 }

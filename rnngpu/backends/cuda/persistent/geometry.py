@@ -1,6 +1,6 @@
 """How a program is laid over a team of blocks: every constant that the persistent kernel reads.
 
-The words are those of `seat.cuh`, `resident.cuh` and `exchange.cuh`.
+The words are those of `seat.cuh`, `resident.cuh`, `rows.cuh` and `exchange.cuh`.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from rnngpu.backends.cuda.persistent.liveness import liveness_of
+from rnngpu.backends.cuda.persistent.rounds import Round, rounds_of
 from rnngpu.dtypes import ITEM_BYTES, is_narrow
 from rnngpu.trace.bounds import bounded_nodes
-from rnngpu.trace.program import Product, Program
+from rnngpu.trace.program import STATISTICS, Product, Program
 
 SLAB_OUTPUTS = 32
 CHUNK_BYTES = 64
@@ -21,6 +23,7 @@ PACKET_BYTES = 16
 SPANS = (1, 2, 4, 8)
 MOST_POLLS_AT_ONCE = 12
 STAGING_REGISTERS = 20  # for weights on their way from shared memory, if there are any
+LEAST_HEAD = 16  # units; narrower heads share a team
 MOST_SUMS = 32  # registers of a lane that accumulate at one time
 
 
@@ -87,19 +90,39 @@ class ProductShape(NamedTuple):
         return self.active_warps * (self.fragments - self.held) * FRAGMENT_BYTES
 
 
+class RoundShape(NamedTuple):
+    packets: int  # that each source sends
+    sources: int  # of a row
+    lanes: int  # that share the reading of those
+
+    @property
+    def reads(self) -> int:
+        return ceil_div(self.sources, self.lanes) * self.packets
+
+
 class Geometry(NamedTuple):
     tiling: Tiling
     span: int
     row_threads: int
     shapes: tuple[ProductShape, ...]
+    rounds: tuple[RoundShape, ...]
+    heads: int
     plain_barrier: bool = False  # a cluster meets at its own barrier, and not on mbarriers
 
     @property
     def threads(self) -> int:
         return 32 * self.tiling.warps
 
+    @property
+    def blocks(self) -> int:
+        """That serve one tile."""
+        return self.heads * self.tiling.peers
+
     def regions(self) -> dict[tuple[str, int], int]:
-        """The bytes of each product's parts of shared memory, in order: the operands come first."""
+        """The bytes of each part of shared memory, in order: the operands come first.
+
+        The rounds are numbered after the products.
+        """
         scope, _, rows, warps = self.tiling
         sizes: dict[str, list[int]] = {}
         for shape in self.shapes:
@@ -115,7 +138,11 @@ class Geometry(NamedTuple):
                 ("BARRIERS", 16),
             ):
                 sizes.setdefault(name, []).append(size)
-        return {(name, k): size for name, each in sizes.items() for k, size in enumerate(each)}
+        regions = {(name, k): size for name, each in sizes.items() for k, size in enumerate(each)}
+        for k, own in enumerate(self.rounds, len(self.shapes)):
+            regions["SUMS", k] = 0 if scope == "grid" else 2 * self._round_bytes(own)
+            regions["BARRIERS", k] = 16
+        return regions
 
     @property
     def shared_bytes(self) -> int:
@@ -128,15 +155,18 @@ class Geometry(NamedTuple):
             return peers * shape.k_warps * rows * shape.own_outputs * 4
         return rows * shape.input_bytes
 
-    def inbox_bytes(self, shape: ProductShape) -> int:
-        """Of one of a team's two inboxes in global memory."""
-        if self.tiling.scope != "grid":
-            return 0
-        return self.received_bytes(shape) * (self.tiling.peers if shape.encoding.scatters else 1)
+    def inbox_bytes(self) -> list[int]:
+        """Of one of a team's two inboxes in global memory, for each product and then each round."""
+        scope, peers, _, _ = self.tiling
+        sizes = [self.received_bytes(own) * peers**own.encoding.scatters for own in self.shapes]
+        return [size * (scope == "grid") for size in (*sizes, *map(self._round_bytes, self.rounds))]
 
     @property
     def team_inbox_bytes(self) -> int:
-        return 2 * sum(map(self.inbox_bytes, self.shapes))
+        return 2 * sum(self.inbox_bytes())
+
+    def _round_bytes(self, shape: RoundShape) -> int:
+        return self.tiling.rows * shape.sources * shape.packets * PACKET_BYTES
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -151,9 +181,21 @@ def units_of(width: int, peers: int) -> int:
     return round_up(ceil_div(width, peers), 8)
 
 
-def widths_of(program: Program) -> set[int]:
-    ends = (nodes[0] for one in program.all_products for nodes in (one.operands, one.results))
-    return {node.width for node in (*ends, *program.states, *program.loads)}
+@lru_cache(maxsize=256)
+def widths_of(program: Program, heads: int = 1) -> frozenset[int]:
+    """Of one head's share of each value."""
+    return frozenset(node.width // heads for node in program.stage_of if node.width)
+
+
+def heads_of(program: Program, multiprocessors: int) -> int:
+    """Into how many runs the units fall that never meet, and are each worth a team."""
+    counts = [product.weights.heads or 1 for product in program.all_products]
+    if program.row_ops or not counts:
+        return 1
+    widths = widths_of(program)
+    most = min(max(widths) // LEAST_HEAD, multiprocessors // 2)
+    common = gcd(*counts, *widths)
+    return max((count for count in range(1, most + 1) if common % count == 0), default=1)
 
 
 def register_limit(warps: int) -> int:
@@ -190,9 +232,11 @@ def encodings(program: Program, dtype: str, tf32: bool, alone: bool) -> tuple[En
     return tuple(map(encoding, program.all_products))
 
 
-def lay_out(program: Program, dtype: str, tf32: bool, tiling: Tiling) -> Geometry | None:
+def lay_out(
+    program: Program, dtype: str, tf32: bool, tiling: Tiling, heads: int
+) -> Geometry | None:
     """None if the block has too few threads for the tile. Shared memory is not yet judged."""
-    units = units_of(max(widths_of(program)), tiling.peers)
+    units = units_of(max(widths_of(program, heads)), tiling.peers)
     for span in SPANS:
         needed = ceil_div(units, span)
         row_threads = round_up(needed, 32) if needed > 16 else 1 << (needed - 1).bit_length()
@@ -201,12 +245,14 @@ def lay_out(program: Program, dtype: str, tf32: bool, tiling: Tiling) -> Geometr
     else:
         return None
     shapes = [
-        _shape(product, encoding, tiling)
+        _shape(product, encoding, tiling, heads)
         for product, encoding in zip(
             program.all_products, encodings(program, dtype, tf32, tiling.peers == 1), strict=True
         )
     ]
-    spare = register_limit(tiling.warps) - _other_registers(program, dtype, tiling, span, shapes)
+    rounds = tuple(_round_shape(own, tiling, row_threads) for own in rounds_of(program))
+    geometry = Geometry(tiling, span, row_threads, tuple(shapes), rounds, heads)
+    spare = register_limit(tiling.warps) - _other_registers(program, dtype, geometry)
     if spare < 0:
         return None
     room = spare // FRAGMENT_REGISTERS
@@ -216,14 +262,23 @@ def lay_out(program: Program, dtype: str, tf32: bool, tiling: Tiling) -> Geometr
     for index, shape in enumerate(shapes):
         shapes[index] = shape._replace(held=min(room, shape.fragments))
         room -= shapes[index].held
-    return Geometry(tiling, span, row_threads, tuple(shapes))
+    return geometry._replace(shapes=tuple(shapes))
 
 
-def _shape(product: Product, encoding: Encoding, tiling: Tiling) -> ProductShape:
+def _round_shape(own: Round, tiling: Tiling, row_threads: int) -> RoundShape:
+    """A shuffle costs about as much as a few more reads of shared memory."""
+    segment = min(row_threads, 32)
+    sources = tiling.peers * row_threads // segment
+    reads = 2 if tiling.scope == "grid" else 4
+    lanes = min(segment, 1 << (ceil_div(sources, reads) - 1).bit_length())
+    return RoundShape(ceil_div(own.words, 4), sources, lanes)
+
+
+def _shape(product: Product, encoding: Encoding, tiling: Tiling, heads: int) -> ProductShape:
     scope, peers, rows, warps = tiling
     scatters, row_tiles = encoding.scatters, ceil_div(rows, 8)
-    own_outputs = len(product.results) * units_of(product.results[0].width, peers)
-    own_inputs = len(product.operands) * units_of(product.operands[0].width, peers)
+    own_outputs = len(product.results) * units_of(product.results[0].width // heads, peers)
+    own_inputs = len(product.operands) * units_of(product.operands[0].width // heads, peers)
     outputs = own_outputs * (peers if scatters else 1)
     input_bytes = own_inputs * (1 if scatters else peers) * encoding.item_bytes
     all_slabs, all_chunks = ceil_div(outputs, SLAB_OUTPUTS), ceil_div(input_bytes, CHUNK_BYTES)
@@ -270,25 +325,31 @@ def _shape(product: Product, encoding: Encoding, tiling: Tiling) -> ProductShape
     )
 
 
-def _other_registers(
-    program: Program, dtype: str, tiling: Tiling, span: int, shapes: list[ProductShape]
-) -> int:
+def _other_registers(program: Program, dtype: str, geometry: Geometry) -> int:
     """An upper estimate of the registers that a thread needs besides the weights."""
-    aligned = gcd(span, *widths_of(program))
+    tiling, span, _, shapes, rounds, heads, _ = geometry
+    live = liveness_of(program)
+    aligned = gcd(span, *widths_of(program, heads))
     packing = 2 if ITEM_BYTES[dtype] == 2 and aligned > 1 else 1
     sums = len({node for _, node in program.sums})
-    biases = len({node.ref.offset for node in program.vectors})
-    kept = span * (len(program.states) + sums + biases + len(program.loads) / packing)
-    addresses = 2 * (len(program.buffers) + len(program.flags)) + 4 * len(shapes)
+    statistics = sum(node.ref.name == STATISTICS for node in program.loads)
+    loads = len(program.loads) - statistics
+    kept = span * (len(program.states) + sums + live.invariants + loads / packing) + statistics
+    addresses = 2 * (len(program.buffers) + len(program.flags)) + 4 * len(shapes) + 4 * len(rounds)
     row_tiles = ceil_div(tiling.rows, 8)
     passing = max(
-        span * (len(program.stores) + 1) + 8,
-        *(row_tiles * (8 * shape.slabs_at_once + 10) + 18 for shape in shapes),
-        *(4 * ceil_div(shape.polls, shape.poll_rounds or 1) + 22 for shape in shapes),
+        [
+            span * (len(program.stores) + 1) + 8,
+            *(row_tiles * (8 * shape.slabs_at_once + 10) + 18 for shape in shapes),
+            *(4 * ceil_div(shape.polls, shape.poll_rounds or 1) + 22 for shape in shapes),
+            *(span * (live.across_rounds + 4) + 4 * own.reads + 20 for own in rounds),
+        ]
     )
     if any(shape.encoding.format == "HalfPairs" for shape in shapes):
         passing += 24
     for shape in shapes:
         if shape.encoding.scatters:
             addresses += min(max(2 * shape.slabs * row_tiles, 12), 32)
-    return int(24 + kept + addresses + passing + (8 + 4 * span) * (len(shapes) - 1))
+    later_products = max(len(shapes) - 1, 0)
+    waiting = span * max(live.across_products, 4 * min(later_products, 1)) + 8 * later_products
+    return int(24 + kept + addresses + passing + waiting)

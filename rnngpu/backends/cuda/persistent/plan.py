@@ -47,9 +47,9 @@ class PersistentPlan:
         return (persistent_kernel(self.problem, self.geometry, self.exchange_only),)
 
     def microseconds(self, batch: int) -> float:
-        problem, device = self.problem, self.device
+        problem, device, shapes = self.problem, self.device, self.geometry.shapes
         time = self.step(batch).microseconds()
-        if self.name == "block" and not self.geometry.shapes[0].shared_weight_bytes:
+        if self.name == "block" and not any(own.shared_weight_bytes for own in shapes[:1]):
             time *= LONE_BLOCK_ADVANTAGE
         time -= cost.saved_microseconds(problem, device, batch)
         if problem.single_step:
@@ -74,10 +74,10 @@ class PersistentPlan:
 
     def run(self, driver: Driver, job: Job) -> None:
         kernel = driver.load(self.kernels[0])
-        layout, kit, peers = job.layout, job.kit, self.geometry.tiling.peers
-        if kernel.resident_blocks < peers:
-            raise PlanError(f"it needs {peers} blocks at once, and {kernel.resident_blocks} fit")
-        fitting = min(self._most_teams, kernel.resident_blocks // peers)
+        layout, kit, blocks = job.layout, job.kit, self.geometry.blocks
+        if kernel.resident_blocks < blocks:
+            raise PlanError(f"it needs {blocks} blocks at once, and {kernel.resident_blocks} fit")
+        fitting = min(self._most_teams, kernel.resident_blocks // blocks)
         directions, teams = self._teams(layout.batch, fitting)
         stream = kit.stream()
         inboxes = 0 if job.scratch is None else kit.pointer(job.scratch)
@@ -89,12 +89,19 @@ class PersistentPlan:
                 driver.clear(stream, inboxes, directions * teams * self._team_inbox_bytes)
             scalars = (layout.steps, layout.batch, *strides, offsets, first, teams, inboxes)
             kernel.launch(
-                stream, (peers, teams * directions), (*scalars, driver.alarm_address, *shared)
+                stream, (blocks, teams * directions), (*scalars, driver.alarm_address, *shared)
             )
 
     def __str__(self) -> str:
         scope, peers, rows, warps = self.geometry.tiling
         shapes = self.geometry.shapes
+        team = scope if peers == 1 else f"{scope} of {peers}"
+        team += f" for each of {self.geometry.heads} heads" * (self.geometry.heads > 1)
+        extras = f", {len(self.geometry.rounds)} × row sums" * bool(self.geometry.rounds)
+        extras += ", with the input product" * self.takes_input
+        extras += ", plain barrier" * self.geometry.plain_barrier
+        if not shapes:
+            return f"{team}: rows {rows}, warps {warps}, no product{extras}"
         held = sum(shape.held for shape in shapes) / sum(shape.fragments for shape in shapes)
         products = " and ".join(
             ("scaled " if encoding.scaling != "none" else "")
@@ -102,9 +109,6 @@ class PersistentPlan:
             + ("" if peers == 1 else " scattered" if encoding.scatters else " gathered")
             for encoding, *_ in shapes[: len(self.problem.program.products)]
         )
-        team = scope if peers == 1 else f"{scope} of {peers}"
-        extras = ", with the input product" * self.takes_input
-        extras += ", plain barrier" * self.geometry.plain_barrier
         return f"{team}: rows {rows}, warps {warps}, {held:.0%} in registers, {products}{extras}"
 
     @cached_property
@@ -113,7 +117,7 @@ class PersistentPlan:
 
     @cached_property
     def _team_inbox_bytes(self) -> int:
-        return self.geometry.team_inbox_bytes
+        return self.geometry.heads * self.geometry.team_inbox_bytes
 
     def _teams(self, batch: int, fitting: int) -> tuple[int, int]:
         tiles = ceil_div(batch, self.geometry.tiling.rows)

@@ -12,6 +12,7 @@ from rnngpu.backends.cuda.persistent.geometry import (
     Tiling,
     ceil_div,
     encodings,
+    heads_of,
     lay_out,
     units_of,
     widths_of,
@@ -58,21 +59,25 @@ def runnable_plans(
     if device.capability < needed:
         return Unsupported(scope, f"it needs sm_{needed}, and this is sm_{device.capability}")
     if dtype == "float64":
-        return Unsupported(scope, "its tensor-core products do not reach float64")
-    width = max(widths_of(program))
-    sizes = list(_team_sizes(width, device, scope))
+        return Unsupported(scope, "it works in float32, and tensor cores do not reach float64")
+    exchanges = bool(program.products or program.row_ops)
+    if scope != "block" and not exchanges:
+        return Unsupported(scope, "the cell has no product and no norm, so its blocks never meet")
+    heads = heads_of(program, device.multiprocessors)
+    width, room = max(widths_of(program, heads)), device.multiprocessors // heads
+    sizes = list(_team_sizes(width, room, scope, exchanges))
     if not sizes:
         return Unsupported(scope, f"{width} units cannot be shared on {device.multiprocessors} SMs")
 
     weight_bytes = sum(
-        product.weights.rows * product.weights.columns * encoding.item_bytes
+        product.weights.rows * product.weights.columns * encoding.item_bytes // heads**2
         for product, encoding in zip(
             program.all_products, encodings(program, dtype, tf32, scope == "block"), strict=True
         )
     )
     block_bytes = REGISTER_BYTES + device.shared_bytes
     geometries = (
-        lay_out(program, dtype, tf32, Tiling(scope, peers, rows, warps))
+        lay_out(program, dtype, tf32, Tiling(scope, peers, rows, warps), heads)
         for peers in sizes
         if weight_bytes < peers * block_bytes
         for rows in ROWS
@@ -85,17 +90,19 @@ def runnable_plans(
         and geometry.shared_bytes <= device.shared_bytes
         and most_teams(geometry, device)
     ]
+    if not plans and 4 * weight_bytes < sizes[-1] * device.shared_bytes:
+        return Unsupported(scope, "a step has more values than its threads have registers")
     return plans or Unsupported(
         scope,
-        f"the weights need {weight_bytes >> 10} KiB, which leaves no room to work in the "
+        f"the weights{' of a head' * (heads > 1)} need {weight_bytes >> 10} KiB, which leaves no room to work in the "
         f"{sizes[-1] * block_bytes >> 10} KiB of registers and shared memory of "
         + ("one SM" if scope == "block" else f"{sizes[-1]} SMs"),
     )
 
 
-def _team_sizes(width: int, device: Device, scope: str) -> Iterator[int]:
+def _team_sizes(width: int, room: int, scope: str, exchanges: bool) -> Iterator[int]:
     """Rising, and only those that leave no block without units."""
-    most = {"block": 1, "cluster": LARGEST_CLUSTER, "grid": device.multiprocessors}[scope]
-    for peers in range(1 if scope == "block" else 2, min(most, device.multiprocessors) + 1):
+    most = {"block": 1 if exchanges else room, "cluster": LARGEST_CLUSTER, "grid": room}[scope]
+    for peers in range(1 if scope == "block" else 2, min(most, room) + 1):
         if peers == ceil_div(width, units_of(width, peers)):
             yield peers

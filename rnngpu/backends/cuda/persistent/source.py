@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from math import gcd
+from math import ceil, gcd, log2
 
 from rnngpu.backends.base import Problem
 from rnngpu.backends.cuda.device import KernelSpec
@@ -16,6 +16,7 @@ from rnngpu.backends.cuda.persistent.geometry import (
 )
 from rnngpu.backends.cuda.printer import type_aliases
 from rnngpu.backends.cuda.sources import kernel_text
+from rnngpu.trace.bounds import bounded_nodes
 from rnngpu.trace.program import Program
 
 SCALAR_ARGUMENTS = 9  # the fields of `Arguments` before `descending`
@@ -28,10 +29,11 @@ def persistent_kernel(problem: Problem, geometry: Geometry, bare: bool) -> Kerne
     constants = _constants(
         THREADS=geometry.threads,
         PEERS=peers,
+        HEADS=geometry.heads,
         ROWS=rows,
         ROW_THREADS=geometry.row_threads,
         SPAN=geometry.span,
-        SPAN_ALIGNMENT=gcd(geometry.span, *widths_of(program)),
+        SPAN_ALIGNMENT=gcd(geometry.span, *widths_of(program, geometry.heads)),
         DIRECTIONS=problem.directions,
         POINTERS=pointers,
         ARGUMENT_COUNT=SCALAR_ARGUMENTS + problem.directions * (1 + pointers),
@@ -41,24 +43,26 @@ def persistent_kernel(problem: Problem, geometry: Geometry, bare: bool) -> Kerne
         BARE=bare,
         PLAIN_BARRIER=geometry.plain_barrier,
     )
-    remote = scope.capitalize() if peers > 1 else "Local"
-    product_types = [
-        f"Product<Shape{k}, LocalOperand, {remote}Results>"
+    remote = "Local" if scope == "block" else scope.capitalize()
+    products, rounds = len(geometry.shapes), len(geometry.rounds)
+    exchanges = {
+        f"product{k}": f"Product<Shape{k}, LocalOperand, {remote}Results>"
         if shape.encoding.scatters
         else f"Product<Shape{k}, {remote}Operand, LocalResults>"
         for k, shape in enumerate(geometry.shapes)
-    ]
+    } | {f"round{k}": f"Round<Shape{products + k}, {remote}Rows>" for k in range(rounds)}
     prescaled = [shape.encoding.scaling == "from_initial" for shape in geometry.shapes]
     parts = (
         kernel_text("primitives.cuh", "numerics.cuh", "runs.cuh", "formats.cuh"),
-        type_aliases(problem.dtype),
+        type_aliases(problem.dtype, program),
         f"#define KERNEL_NAME {name}\n#define IN_CLUSTER {int(scope == 'cluster')}\n",
         constants,
-        kernel_text("seat.cuh", "resident.cuh", "exchange.cuh"),
-        kernel_text(f"exchange_{scope}.cuh") if peers > 1 else "",
+        kernel_text("seat.cuh", "resident.cuh", "exchange.cuh", "rows.cuh"),
+        kernel_text(f"exchange_{scope}.cuh") if scope != "block" else "",
         kernel_text("product.cuh"),
-        *(_shape_struct(program, geometry, k) for k in range(len(geometry.shapes))),
-        CellPrinter(program, product_types, prescaled).text(),
+        *(_shape_struct(program, geometry, k) for k in range(products)),
+        *(_round_struct(geometry, k) for k in range(rounds)),
+        CellPrinter(program, exchanges, prescaled).text(),
         kernel_text("persistent.cu"),
     )
     return KernelSpec(
@@ -79,13 +83,8 @@ def _constants(prefix: str = "", **values: int) -> str:
 
 
 def _shape_struct(program: Program, geometry: Geometry, index: int) -> str:
-    product, shape, regions = (
-        program.all_products[index],
-        geometry.shapes[index],
-        geometry.regions(),
-    )
-    starts = zip(regions, accumulate(regions.values(), initial=0), strict=False)
-    earlier_inboxes = 2 * sum(map(geometry.inbox_bytes, geometry.shapes[:index]))
+    product, shape = program.all_products[index], geometry.shapes[index]
+    bound = max(1.0, *(bounded_nodes(program).get(node, 1.0) for node in product.operands))
     constants = _constants(
         "    static ",
         ADJOINT=product.weights.adjoint,
@@ -105,10 +104,8 @@ def _shape_struct(program: Program, geometry: Geometry, index: int) -> str:
         RESULT_STRIDE=shape.result_stride,
         SOURCES=shape.sources,
         POLL_GROUPS=shape.poll_groups,
-        POLLS_AT_ONCE=MOST_POLLS_AT_ONCE,
-        INBOX_AT=earlier_inboxes // PACKET_BYTES,
-        INBOX_PACKETS=geometry.inbox_bytes(shape) // PACKET_BYTES,
-        **{f"{kind}_AT": start for (kind, k), start in starts if k == index},
+        HEADROOM_BITS=ceil(log2(bound)),
+        **_places(geometry, index),
     )
     return (
         f"struct Shape{index} {{\n"
@@ -116,3 +113,21 @@ def _shape_struct(program: Program, geometry: Geometry, index: int) -> str:
         f"    static constexpr Scaling SCALING = Scaling::{shape.encoding.scaling};\n"
         f"{constants}}};\n"
     )
+
+
+def _round_struct(geometry: Geometry, number: int) -> str:
+    (packets, _, lanes), index = geometry.rounds[number], len(geometry.shapes) + number
+    constants = _constants("    static ", PACKETS=packets, LANES=lanes, **_places(geometry, index))
+    return f"struct Shape{index} {{\n{constants}}};\n"
+
+
+def _places(geometry: Geometry, index: int) -> dict[str, int]:
+    """An exchange's parts of shared memory, and of a grid's inboxes."""
+    regions, inboxes = geometry.regions(), geometry.inbox_bytes()
+    starts = zip(regions, accumulate(regions.values(), initial=0), strict=False)
+    return {
+        "POLLS_AT_ONCE": MOST_POLLS_AT_ONCE,
+        "INBOX_AT": 2 * sum(inboxes[:index]) // PACKET_BYTES,
+        "INBOX_PACKETS": inboxes[index] // PACKET_BYTES,
+        **{f"{kind}_AT": start for (kind, k), start in starts if k == index},
+    }

@@ -10,13 +10,16 @@ from rnngpu.backends.cuda.persistent.geometry import (
     PACKET_BYTES,
     Geometry,
     ProductShape,
+    RoundShape,
     ceil_div,
     widths_of,
 )
+from rnngpu.backends.cuda.persistent.rounds import Round, rounds_of
 from rnngpu.dtypes import ITEM_BYTES, is_narrow
 
 SCHEDULERS = 4  # of an SM, each with its own tensor core and special-function unit
 WAVEFRONT_BYTES = 128  # what shared memory serves in a cycle
+_SPECIAL = {"div": 1, "exp": 1, "sqrt": 1, "rsqrt": 1, "softplus": 3, "log": 3}
 
 
 def work_of(problem: Problem, geometry: Geometry) -> Counter[str]:
@@ -24,12 +27,15 @@ def work_of(problem: Problem, geometry: Geometry) -> Counter[str]:
     program, span = problem.program, geometry.span
     owners = ceil_div(geometry.tiling.rows * geometry.row_threads, 32 * SCHEDULERS)
     nodes = [node for stage in program.stages for node in stage]
-    activations = sum(node.op in ("sigmoid", "tanh") for node in nodes)
-    special = activations * (1 if is_narrow(problem.dtype) else 2)
-    access_bytes = min(gcd(span, *widths_of(program)) * ITEM_BYTES[problem.dtype], PACKET_BYTES)
+    is_coarse = is_narrow(problem.dtype) and not program.magnifies_errors
+    special = sum(node.op in ("sigmoid", "tanh") for node in nodes) * (1 if is_coarse else 2)
+    special += sum(_SPECIAL.get(node.op, 0) for node in nodes)
+    aligned = gcd(span, *widths_of(program, geometry.heads))
+    access_bytes = min(aligned * ITEM_BYTES[problem.dtype], PACKET_BYTES)
     accesses = (len(program.loads) + len(program.stores)) * span * ITEM_BYTES[problem.dtype]
     work = Counter(
         warps=ceil_div(geometry.tiling.warps, SCHEDULERS),
+        mmas=0,
         activations=special,
         arithmetic=owners * span * (len(nodes) + len(program.sums)),
         special=owners * span * special,
@@ -39,7 +45,21 @@ def work_of(problem: Problem, geometry: Geometry) -> Counter[str]:
         work.update(_product_work(geometry, shape, owners))
         if index < len(program.products):
             work.update(_exchange_work(geometry, shape))
+    for own, round_shape in zip(rounds_of(program), geometry.rounds, strict=True):
+        work.update(_round_work(geometry, own, round_shape, owners))
     return work
+
+
+def _round_work(geometry: Geometry, own: Round, shape: RoundShape, owners: int) -> dict[str, int]:
+    levels = (min(geometry.row_threads, 32) * shape.lanes).bit_length() - 1
+    values = sum(len(each.slices) * (1 + 2 * each.spread) for each in own.statistics)
+    return {
+        f"{geometry.tiling.scope}_rounds": shape.sources > 1,
+        "cluster_barriers": geometry.plain_barrier,
+        "shuffle_levels": levels,
+        "round_accesses": owners * (levels * own.words + 2 * shape.reads),
+        "arithmetic": owners * geometry.span * values,
+    }
 
 
 def _product_work(geometry: Geometry, shape: ProductShape, owners: int) -> dict[str, int]:

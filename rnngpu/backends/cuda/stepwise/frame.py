@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from rnngpu.backends.base import Job
-from rnngpu.backends.cuda.stepwise.stages import Staging, inner_size, outer_size
+from rnngpu.backends.cuda.stepwise.stages import Staging, flag_key, inner_size, outer_size
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
 
 ALIGNMENT = 256  # what cuBLAS asks of its workspace
@@ -78,7 +78,7 @@ def frame_fields(staging: Staging, scratch: Scratch, job: Job) -> list[int]:
     for descending, parameters, flags in zip(
         job.descending, job.parameters, job.flags, strict=True
     ):
-        arrays = {**parameters, **flags}
+        arrays = {**parameters, **{flag_key(name): flag for name, flag in flags.items()}}
         fields.append(int(descending))
         fields += [pointer(arrays[name]) for name in staging.own_arrays] or [0]
     return fields + [0] * (frame_count(staging) - len(fields))

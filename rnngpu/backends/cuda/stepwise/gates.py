@@ -39,8 +39,10 @@ class StepwisePlan:
 
     @cached_property
     def kernels(self) -> tuple[KernelSpec, ...]:
-        source = kernel_source(self.staging, self.dtype, "stepwise_gates.cu", {"THREADS": THREADS})
-        return (KernelSpec("stepwise_gates", source, THREADS),)
+        by_rows = bool(self.staging.program.row_ops)
+        name = "stepwise_rows" if by_rows else "stepwise_gates"
+        source = kernel_source(self.staging, self.dtype, f"{name}.cu", {"THREADS": THREADS})
+        return (KernelSpec(name, source, THREADS, by_rows * THREADS // 32 * 8),)
 
     def microseconds(self, batch: int) -> float:
         program, device, size = self.staging.program, self.device, ITEM_BYTES[self.dtype]
@@ -60,6 +62,7 @@ class StepwisePlan:
         on_device = (
             self.directions * products
             + launches * (costs.GRAPH_NODE + costs.GATES_LATENCY)
+            + len(program.row_ops) * costs.GATES_LATENCY
             + costs.memory_time(device, 2 * returning, revisited + returning)
             + costs.token_time(device, self.directions * batch * tokens * size)
         )
@@ -90,6 +93,8 @@ class StepwisePlan:
 
     def _grid(self, index: int, batch: int) -> tuple[int, int]:
         stages = self.staging.stages
+        if self.staging.program.row_ops:
+            return batch, self.directions
         width = stages[index].width
         if index == len(stages) - 1:
             width = max(width, stages[0].width)

@@ -24,6 +24,8 @@ def _fused_plan(problem: Problem, device: Device) -> Plan | Unsupported:
     program = problem.program
     if not program.products:
         return Unsupported("fused", "the cell has no recurrent product")
+    if program.row_ops:
+        return Unsupported("fused", "a norm needs the whole row, which no block has")
     if any(product.weights.adjoint for product in program.products):
         return Unsupported("fused", "it runs only the forward pass")
     if problem.batch > MOST_FUSED_BATCH:

@@ -2,6 +2,7 @@
 
 A stage's `fetch` and `fetch_states` only read. Its `run` computes and writes, and its `hold` stands
 in for all three where a packed sequence has no token. `stepwise_site.cuh` does the addressing.
+Row ops take sweeps over the row: `add` takes in one column, and `finish` completes the sums.
 """
 
 from __future__ import annotations
@@ -11,14 +12,18 @@ from collections.abc import Iterator, Mapping
 from rnngpu.backends.cuda.printer import expression, type_aliases, variable
 from rnngpu.backends.cuda.sources import kernel_text
 from rnngpu.backends.cuda.stepwise.frame import argument_count, own_count
-from rnngpu.backends.cuda.stepwise.stages import Output, Stage, Staging, inner_size
-from rnngpu.trace.graph import Node, Slot
+from rnngpu.backends.cuda.stepwise.stages import Output, Stage, Staging, flag_key, inner_size
+from rnngpu.trace.graph import ROW_OPS, Node, Slot
+from rnngpu.trace.program import STATISTICS
+
+_Statistic = tuple[str, tuple[Node, ...]]  # a row op, and its slices
 
 _METHODS = {
     "fetch": "fetch(const Site& at)",
     "fetch_states": "fetch_states(const Site& at)",
     "run": "run(const Site& at, const Real* results) const",
     "hold": "hold(const Site& at) const",
+    "add": "add(const Site& at, const Real* results, int sweep)",
 }
 
 
@@ -37,7 +42,7 @@ def kernel_source(staging: Staging, dtype: str, file: str, constants: Mapping[st
     return "\n".join(
         (
             kernel_text("primitives.cuh", "numerics.cuh"),
-            type_aliases(dtype),
+            type_aliases(dtype, program),
             *_constants(sizes),
             kernel_text("stepwise_site.cuh"),
             *(line for index in range(len(staging.stages)) for line in _struct(staging, index)),
@@ -64,7 +69,9 @@ def _struct(staging: Staging, index: int) -> Iterator[str]:
             "FIRST_ROW": before.weights.first_row,
         }
     widths = sorted({output.width for output in stage.outputs})
-    groups = {width: _statements(staging, stage, width) for width in widths}
+    sweeps = _sweeps(stage)
+    sizes["SWEEPS"] = max(sweeps.values(), default=-1) + 1
+    groups = {width: _statements(staging, stage, width, sweeps) for width in widths}
     members = dict.fromkeys(line for group in groups.values() for line in group["members"])
     yield f"template <>\nstruct Stage<{index}> {{"
     yield from _constants(sizes, "    static ")
@@ -77,10 +84,45 @@ def _struct(staging: Staging, index: int) -> Iterator[str]:
                 yield from (f"            {line}" for line in group[method])
                 yield "        }"
         yield "    }"
-    yield "};\n"
+    yield from (f"    Real {_total(own)} = 0;" for own in sweeps)
+    yield "    template <class Sum>\n    DEVICE void finish(int sweep, Sum sum) {"
+    for own, sweep in sweeps.items():
+        count = sum(node.width for node in own[1])
+        yield f"        if (sweep == {sweep}) {_total(own)} = sum({_total(own)}) / {count};"
+    yield "    }\n};\n"
 
 
-def _statements(staging: Staging, stage: Stage, width: int) -> dict[str, list[str]]:
+def _sweeps(stage: Stage) -> dict[_Statistic, int]:
+    """The sweep that completes each row op. A variance is taken about the mean of an earlier one."""
+    needed: dict[Node, int] = {}
+    sweeps: dict[_Statistic, int] = {}
+    for node in stage.nodes_for(stage.outputs):
+        is_given = node in stage.recalled or node.op == "result"
+        needed[node] = max((needed[arg] for arg in node.args if not is_given), default=0)
+        if node.op in ROW_OPS and not is_given:
+            for op in dict.fromkeys(("mean", node.op)):
+                sweeps[op, node.args] = needed[node]
+                needed[node] += 1
+    return sweeps
+
+
+def _total(statistic: _Statistic) -> str:
+    op, slices = statistic
+    return "_".join([op, "of", *(str(node.number) for node in slices)])
+
+
+def _addition(statistic: _Statistic, sweep: int) -> str:
+    op, slices = statistic
+    terms = list(map(variable, slices))
+    if op == "variance":
+        mean = _total(("mean", slices))
+        terms = [f"({term} - {mean}) * ({term} - {mean})" for term in terms]
+    return f"if (sweep == {sweep}) {_total(statistic)} += {' + '.join(terms)};"
+
+
+def _statements(
+    staging: Staging, stage: Stage, width: int, sweeps: dict[_Statistic, int]
+) -> dict[str, list[str]]:
     """The members that the stage's values of one width need, and their share of each method."""
     lines: dict[str, list[str]] = {part: [] for part in ("members", *_METHODS)}
     outputs = [output for output in stage.outputs if output.width == width]
@@ -105,14 +147,18 @@ def _statements(staging: Staging, stage: Stage, width: int) -> dict[str, list[st
             array = staging.own_arrays.index(node.ref.name)
             read_narrow(name, f"at.vector({array}, {node.ref.offset})")
         elif node.op == "flag":
-            read(name, f"at.flag({staging.own_arrays.index(node.ref.name)})", kind="bool")
+            read(name, f"at.flag({staging.own_arrays.index(flag_key(node.ref.name))})", kind="bool")
         elif node.op == "state":
             number = staging.program.states.index(node)
             read(name, f"at.state({number}, {width})", method="fetch_states")
         elif node.op == "result":
             lines["run"].append(f"const Real {name} = results[{node.ref.part}];")
+        elif node.op in ROW_OPS:
+            lines["run"].append(f"const Real {name} = {_total((node.op, node.args))};")
         elif node.op != "const":
             lines["run"].append(f"const auto {name} = {expression(node)};")
+    additions = [_addition(*item) for item in sweeps.items() if item[0][1][0].width == width]
+    lines["add"] = [*lines["run"], *additions] if additions else []
 
     summed: dict[Node, int] = {}
     for output in outputs:
@@ -135,7 +181,8 @@ def _writes(staging: Staging, output: Output) -> tuple[str, str]:
     kind, slot, node, width = output
     value = variable(node)
     if kind == "store":
-        return f"narrow({_token(staging, slot)}, {value});", ""
+        condition = "if (at.column == 0) " * (slot.name == STATISTICS)
+        return f"{condition}narrow({_token(staging, slot)}, {value});", ""
     if kind == "carry":
         return f"at.carried({slot.offset}) = {value};", ""
     if kind == "operand":
@@ -149,4 +196,6 @@ def _token(staging: Staging, slot: Slot) -> str:
     buffers = staging.program.buffers
     width, wide = buffers[slot.name]
     index = list(buffers).index(slot.name)
+    if slot.name == STATISTICS:
+        return f"at.statistic({index}, {width}, {slot.offset})"
     return f"at.token<{'Real' if wide else 'Element'}>({index}, {width}, {slot.offset})"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from rnngpu.trace.graph import Node, Slot, ancestors
+from rnngpu.trace.graph import ROW_OPS, Node, Slot, ancestors
 from rnngpu.trace.program import Product, Program
 
 
@@ -49,6 +49,11 @@ class Staging:
     @property
     def carried_width(self) -> int:
         return sum(node.width for node in self.carried)
+
+
+def flag_key(name: str) -> str:
+    """Apart from every parameter's name."""
+    return f"flag {name}"
 
 
 def inner_size(product: Product) -> int:
@@ -96,7 +101,8 @@ def stage_program(program: Program, bare_start: bool) -> Staging:
         stages.insert(0, Stage(before, after, tuple(outputs), frozenset(recalled)))
 
     names = [product.weights.name for product in program.products]
-    names += [node.ref.name for node in (*program.vectors, *program.flags)]
+    names += [node.ref.name for node in program.vectors]
+    names += [flag_key(node.ref.name) for node in program.flags]
     return Staging(program, tuple(stages), carried, tuple(dict.fromkeys(names)))
 
 
@@ -120,10 +126,10 @@ def _operands(product: Product | None) -> list[Output]:
 
 
 def _repeatable(program: Program, bare_start: bool) -> set[Node]:
-    """The nodes that each stage works out for itself: those that need no load and no product."""
+    """The nodes that each stage works out for itself: those that need no load, product or row op."""
     found: set[Node] = set()
     for node in ancestors(program.stage_of):
-        cheap = node.op not in ("load", "result") and found.issuperset(node.args)
+        cheap = node.op not in ("load", "result", *ROW_OPS) and found.issuperset(node.args)
         if cheap or (bare_start and program.stage_of[node] == 0):
             found.add(node)
     return found

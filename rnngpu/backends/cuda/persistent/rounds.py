@@ -1,0 +1,49 @@
+"""Groups a program's row ops into the rounds of `rows.cuh`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from rnngpu.trace.graph import Node
+from rnngpu.trace.program import Program
+
+
+class Statistic(NamedTuple):
+    """The mean of some slices, and their variance if `spread`."""
+
+    slices: tuple[Node, ...]
+    nodes: tuple[Node, ...]  # the row ops that it serves
+    spread: bool
+    word: int  # its first in the round's packets
+
+
+class Round(NamedTuple):
+    stage: int
+    number: int  # within the stage, from 1
+    statistics: tuple[Statistic, ...]
+
+    @property
+    def words(self) -> int:
+        return sum(1 + statistic.spread for statistic in self.statistics)
+
+
+@lru_cache(maxsize=256)
+def rounds_of(program: Program) -> tuple[Round, ...]:
+    found: dict[tuple[int, int], dict[tuple[Node, ...], list[Node]]] = defaultdict(dict)
+    for node in program.row_ops:
+        by_slices = found[program.stage_of[node], program.round_of[node]]
+        by_slices.setdefault(node.args, []).append(node)
+    return tuple(Round(*place, _statistics(found[place])) for place in sorted(found))
+
+
+def _statistics(by_slices: dict[tuple[Node, ...], list[Node]]) -> tuple[Statistic, ...]:
+    """Pairs of words come first, so that none straddles two packets."""
+    statistics, word = [], 0
+    for spread in (True, False):
+        for slices, nodes in by_slices.items():
+            if spread == any(node.op == "variance" for node in nodes):
+                statistics.append(Statistic(slices, tuple(nodes), spread, word))
+                word += 1 + spread
+    return tuple(statistics)

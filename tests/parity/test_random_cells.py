@@ -1,0 +1,98 @@
+"""Random cells from the op table, on every backend, against torch's autograd on the same function."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import rnngpu
+from rnngpu.selection import Selection, selected
+from tests.emulator import H100, emulated
+from tests.hardware import HAS_GPU, cuda
+from tests.random_cells import RandomCell, torch_loop
+
+STEPS, FEATURES = 4, 5
+DEVICE = "cuda" if HAS_GPU else "cpu"
+FOUR_SMS = H100._replace(name="four SMs", multiprocessors=4)
+# Of each result's size: a hundred roundings, or for 16 bits twenty, over chains of a dozen ops.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 1e-2}
+
+
+def assert_matches_torch(made, seed, dtype, device="cpu", batch=3):
+    torch.manual_seed(seed)
+    layer = rnngpu.nn.Recurrent(made.cell, FEATURES, made.hidden, bidirectional=True, dtype=dtype)
+    for parameter in layer.parameters():
+        scale = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.7
+        parameter.data.normal_(0, scale)
+    x = torch.randn(STEPS, batch, FEATURES).to(dtype)
+    states = [torch.randn(2, batch, width).to(dtype) for width in made.state_widths]
+    mask, resets = torch.rand(STEPS, batch) < 0.75, torch.rand(STEPS, batch) < 0.2
+    flags = {"mask": mask, "resets": resets}
+    if seed % 2:
+        flags, mask, resets = {}, mask | True, resets & False
+
+    def results(run, parameters, place):
+        arrays = [place(own).requires_grad_() for own in (x, *states)]
+        y, final = run(*arrays)
+        generator = torch.Generator().manual_seed(seed)
+        seeds = [place(torch.randn(own.shape, generator=generator).half()) for own in (y, *final)]
+        loss = sum((own * d).sum() for own, d in zip((y, *final), seeds, strict=True))
+        gradients = torch.autograd.grad(loss, [*arrays, *parameters], materialize_grads=True)
+        return [own.detach().cpu().double() for own in (y, *final, *gradients)]
+
+    exact = {name: own.detach().double().requires_grad_() for name, own in layer.named_parameters()}
+    expected = results(
+        lambda x, *states: torch_loop(made.step, exact, x, states, mask, resets),
+        exact.values(),
+        lambda own: own.to(torch.float64, copy=True),
+    )
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        got = results(
+            lambda x, *states: layer(x, states or None, **flags),
+            layer.to(device).parameters(),
+            lambda own: own.to(device, dtype, copy=True),
+        )
+    for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+        # A gradient may cancel to nothing, as a bias before a norm's does.
+        allowed = TOLERANCES[dtype] * max(theirs.abs().max(), 1)
+        assert (ours - theirs).abs().max() <= allowed, f"result {index}"
+
+
+@contextmanager
+def on_cuda(kind, seed, crowded=False):
+    """Runs each pass on the kind of plan if it has one. Yields the plans that ran."""
+    used = []
+    with emulated(FOUR_SMS, seed, sanitize=True) if crowded else cuda(seed) as place:
+        backend = place if crowded else place[0]
+
+        class Preferring:
+            def __getattr__(self, name):
+                return getattr(backend, name)
+
+            def plans(self, problem):
+                return sorted(backend.plans(problem), key=lambda plan: not is_of_kind(plan))
+
+            def run(self, plan, job):
+                used.append(plan)
+                backend.run(plan, job)
+
+        def is_of_kind(plan):
+            return plan.name == kind and hasattr(plan, "kernels")
+
+        with selected(Selection("cuda", Preferring(), None, False)):
+            yield used
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_numpy(seed):
+    assert_matches_torch(RandomCell(seed, 8), seed, torch.float64)
+
+
+@pytest.mark.parametrize("seed", range(24 if HAS_GPU else 4))
+@pytest.mark.parametrize("kind", ["block", "cluster", "grid", "stepwise", "fused"])
+def test_cuda(kind, seed):
+    seed = 100 * seed + len(kind) + seed
+    dtype = torch.float16 if seed % 3 == 0 else torch.float32
+    made = RandomCell(seed, (20, 44, 64)[seed % 5 % 3], smooth=dtype is torch.float16)
+    with on_cuda(kind, seed):
+        assert_matches_torch(made, seed, dtype, DEVICE, batch=(3, 9)[seed % 7 % 2])
