@@ -8,6 +8,7 @@ from rnngpu.scanning import scan, scan_vjp
 from rnngpu.selection import use_backend
 
 if _typing.TYPE_CHECKING:
+    from rnngpu import models as models
     from rnngpu import nn as nn
     from rnngpu.explanation import explain as explain
     from rnngpu.nn.swap import accelerate as accelerate
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = ["cells", "scan", "scan_vjp", "use_backend"]
 
 _LAZY_MODULES = {
+    "models": "rnngpu.models",
     "nn": "rnngpu.nn",
     "accelerate": "rnngpu.nn.swap",
     "restore": "rnngpu.nn.swap",
@@ -30,7 +32,7 @@ def __getattr__(name: str) -> _typing.Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'rnngpu' has no attribute {name!r}")
     module = _importlib.import_module(_LAZY_MODULES[name])
-    return module if name == "nn" else getattr(module, name)
+    return module if name in ("models", "nn") else getattr(module, name)
 
 
 def __dir__() -> list[str]:

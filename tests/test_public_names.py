@@ -16,10 +16,20 @@ def run_python(code):
 
 
 def test_the_public_names_are_exactly_these():
-    names = "__version__ accelerate cells explain nn restore scan scan_vjp use_backend"
+    names = "__version__ accelerate cells explain models nn restore scan scan_vjp use_backend"
     assert dir(rnngpu) == names.split()
     assert all(hasattr(rnngpu, name) for name in dir(rnngpu))
     assert rnngpu.cells.__all__ == ["gru", "lstm", "rnn"]
+
+
+def test_the_public_names_of_models_are_exactly_these():
+    names = (
+        "SGD Adam Bidirectional Dropout Embedding Layer Output Recurrent Residual Stack "
+        "backpropagate cross_entropy euclidean_distance gradient_flow hamming_distance load "
+        "read_metadata save squared_error"
+    )
+    assert rnngpu.models.__all__ == names.split()
+    assert [name for name in dir(rnngpu.models.Layer) if name[0] != "_"] == ["params", "to", "vjp"]
 
 
 @pytest.mark.parametrize("function", [rnngpu.scan, rnngpu.scan_vjp])

@@ -1,0 +1,151 @@
+"""What every layer shares: its parameters, its device, and the two ways to call it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rnngpu.arrays import Array
+from rnngpu.models.arguments import check_choice
+from rnngpu.models.places import Place, float_place, kit_on, place_of
+from rnngpu.models.steps import Steps, checked_steps
+
+State = tuple[Array | None, ...]
+Gradients = tuple[dict[str, Array], Array | None, State]
+Backward = Callable[[Array, State], Gradients]
+Result = tuple[Array, State, Backward]
+
+_Self = TypeVar("_Self", bound="Layer")
+
+
+class Context(NamedTuple):
+    """What every layer of a model sees during one call."""
+
+    steps: Steps
+    rng: np.random.Generator | None  # None in evaluation
+    needs_backward: bool
+
+
+class Layer(ABC):
+    """A layer, or a model made of layers.
+
+    Its state is one flat tuple of `[B, width]` arrays: those of each recurrent layer, in order.
+    """
+
+    def __init__(self, params: Mapping[str, Array], states: int = 0) -> None:
+        self._own = {name: array.astype("float32") for name, array in params.items()}
+        self._states = states
+        self._parts: Sequence[
+            tuple[str, Layer]
+        ] = ()  # each with a format for its parameters' names
+
+    @property
+    def params(self) -> Mapping[str, Array]:
+        """The weights themselves, under torch's names. Change one in place: `array[...] = new`."""
+        return MappingProxyType(self._own | self._named([part.params for _, part in self._parts]))
+
+    def to(self: _Self, device: str | None = None, dtype: Any = None) -> _Self:
+        """Moves the weights to "cpu", "cuda" or "cuda:N", or casts them, and returns the layer."""
+        kit = None if device is None else kit_on(device)
+        if dtype is not None:
+            dtype = np.dtype(dtype).name
+            check_choice("dtype", dtype, ("float32", "float64"))
+        moved = [
+            {
+                name: Place(kit or place_of(array).kit, dtype or array.dtype.name).take(array)
+                for name, array in layer._own.items()
+            }
+            for layer in self._layers()
+        ]
+        # Only now, so that a GPU out of memory leaves the model as it was.
+        for layer, own in zip(self._layers(), moved, strict=True):
+            layer._own = own
+        return self
+
+    def __call__(
+        self,
+        x: Array,
+        state: Sequence[Array | None] | None = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Array, State]:
+        """The output and the final state. With `rng` this is training, and draws random masks."""
+        context = Context(checked_steps("x", x, lengths, mask, resets), _checked_rng(rng), False)
+        y, final, _ = self._run(x, self._checked_state("state", state), context)
+        return y, final
+
+    def vjp(
+        self,
+        x: Array,
+        state: Sequence[Array | None] | None = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Array, State, Callable[..., Gradients]]:
+        """Like a call, and also gives `backward(d_y, d_final_state) -> (d_params, d_x, d_state)`.
+
+        None stands for zeros, and `d_x` is None for tokens. `backward` reads `x`, the output and
+        the weights again, so change them only after its last call.
+        """
+        context = Context(checked_steps("x", x, lengths, mask, resets), _checked_rng(rng), True)
+        y, final, pull_back = self._run(x, self._checked_state("state", state), context)
+
+        def backward(
+            d_y: Array | None = None, d_final_state: Sequence[Array | None] | None = None
+        ) -> Gradients:
+            place = place_of(y)
+            with place.kit.current():
+                d_y = place.kit.xp.zeros_like(y) if d_y is None else d_y
+            float_place(d_y, "d_y", y.shape)
+            return pull_back(place.take(d_y), self._checked_state("d_final_state", d_final_state))
+
+        return y, final, backward
+
+    @abstractmethod
+    def _run(self, x: Array, state: State, context: Context) -> Result:
+        """`x` may be anywhere. `d_y` comes in the place of `y`, and `d_x` goes to that of `x`."""
+
+    def _layers(self) -> Iterator[Layer]:
+        yield self
+        for _, part in self._parts:
+            yield from part._layers()
+
+    def _named(self, of_each_part: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+        return {
+            pattern.format(name): array
+            for (pattern, _), arrays in zip(self._parts, of_each_part, strict=True)
+            for name, array in arrays.items()
+        }
+
+    def _checked_state(self, name: str, state: Any) -> State:
+        if state is None:
+            return (None,) * self._states
+        if not isinstance(state, tuple | list):
+            raise TypeError(f"{name} must be a tuple of arrays, got {type(state).__name__}")
+        if len(state) != self._states:
+            raise ValueError(f"{name} has length {len(state)}, but the model's has {self._states}")
+        for index, array in enumerate(state):
+            if array is not None:
+                float_place(array, f"{name}[{index}]")
+        return tuple(state)
+
+
+def check_layer(name: str, layer: Any) -> None:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"{name} must be a layer of rnngpu.models, got {type(layer).__name__}")
+
+
+def _checked_rng(rng: Any) -> np.random.Generator | None:
+    """A seed is refused, since it would draw the same masks at every update."""
+    if rng is None or isinstance(rng, np.random.Generator):
+        return rng
+    raise TypeError(f"rng must be a numpy.random.Generator or None, got {type(rng).__name__}")

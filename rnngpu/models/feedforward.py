@@ -1,0 +1,146 @@
+"""The layers that treat each step alone: embedding, output and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rnngpu.arrays import Array
+from rnngpu.models.arguments import check_choice, check_sizes, checked_number
+from rnngpu.models.base import Context, Gradients, Layer, Result, State
+from rnngpu.models.initial_weights import uniform
+from rnngpu.models.places import float_place, on_host, place_of
+
+
+def log_softmax(xp: Any, a: Array) -> Array:
+    shifted = a - a.max(-1, keepdims=True)
+    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+
+
+# Each function, and the gradient of its input from its output `y` and that output's gradient `d`.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "identity": (lambda xp, a: a, lambda xp, y, d: d),
+    "sigmoid": (
+        lambda xp, a: xp.exp(xp.minimum(a, 0)) / (1 + xp.exp(-abs(a))),  # never overflows
+        lambda xp, y, d: d * y * (1 - y),
+    ),
+    "tanh": (lambda xp, a: xp.tanh(a), lambda xp, y, d: d * (1 - y * y)),
+    "relu": (lambda xp, a: xp.maximum(a, 0), lambda xp, y, d: xp.where(y > 0, d, d.dtype.type(0))),
+    "softmax": (
+        lambda xp, a: xp.exp(log_softmax(xp, a)),
+        lambda xp, y, d: y * (d - (d * y).sum(-1, keepdims=True)),
+    ),
+}
+
+
+class Embedding(Layer):
+    """Turns `[T, B]` integers into `[T, B, embedding_dim]`. Padding may hold any integer."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, *, rng: Any = None) -> None:
+        check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        shape = (num_embeddings, embedding_dim)
+        super().__init__({"weight": np.random.default_rng(rng).standard_normal(shape)})
+
+    def _run(self, x: Array, state: State, context: Context) -> Result:
+        if x.dtype.kind not in "iu":
+            raise TypeError(f"an Embedding's input must be integers, got {x.dtype}")
+        if x.ndim != 2:
+            raise ValueError(f"an Embedding's input must have shape (steps, batch), got {x.shape}")
+        weight, steps = self._own["weight"], context.steps
+        kit = place_of(weight).kit
+        tokens = steps.zero_skipped(on_host(x), axes=2)
+        check_indices("x", tokens, len(weight))
+        with kit.current():
+            rows = kit.from_host(tokens, "int64")
+            y = steps.zero_skipped(weight[rows])
+
+        def backward(d_y: Array, d_final: State) -> Gradients:
+            with kit.current():
+                d_weight = kit.xp.zeros_like(weight)
+                kit.xp.add.at(d_weight, rows, steps.zero_skipped(d_y))  # a token may repeat
+            return {"weight": d_weight}, None, ()
+
+        return y, (), backward
+
+
+class Output(Layer):
+    """`activation(weight·x + bias)`, on `[T, B, in_features]` or on a final `[B, in_features]`.
+
+    `activation` is "identity", "sigmoid", "tanh", "relu" or "softmax".
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        activation: str = "identity",
+        *,
+        bias: bool = True,
+        rng: Any = None,
+    ) -> None:
+        check_sizes(in_features=in_features, out_features=out_features)
+        check_choice("activation", activation, _ACTIVATIONS)
+        self._activation, rng = activation, np.random.default_rng(rng)
+        params = {"weight": uniform((out_features, in_features), in_features, rng)}
+        if bias:
+            params["bias"] = uniform((out_features,), in_features, rng)
+        super().__init__(params)
+
+    def _run(self, x: Array, state: State, context: Context) -> Result:
+        weight, bias, steps = self._own["weight"], self._own.get("bias"), context.steps
+        place, source = place_of(weight), float_place(x, "an Output's input")
+        outputs, features = weight.shape
+        if x.ndim > 3 or x.shape[-1] != features:
+            raise ValueError(
+                f"an Output's input must have shape ([steps,] batch, {features}), got {x.shape}"
+            )
+        xp, (function, derivative) = place.kit.xp, _ACTIVATIONS[self._activation]
+        with place.kit.current():
+            rows = steps.zero_skipped(place.take(x)).reshape(-1, features)
+            a = rows @ weight.T if bias is None else rows @ weight.T + bias
+            y = steps.zero_skipped(function(xp, a).reshape(*x.shape[:-1], outputs))
+
+        def backward(d_y: Array, d_final: State) -> Gradients:
+            with place.kit.current():
+                d_a = derivative(xp, y, steps.zero_skipped(d_y)).reshape(-1, outputs)
+                d_params = {"weight": d_a.T @ rows} | ({} if bias is None else {"bias": d_a.sum(0)})
+                return d_params, source.take((d_a @ weight).reshape(x.shape)), ()
+
+        return y, (), backward
+
+
+class Dropout(Layer):
+    """In training, zeroes each value with probability `p`, and scales the rest by `1 / (1 - p)`.
+
+    With `locked`, a sequence keeps one mask for all its steps.
+    """
+
+    def __init__(self, p: float, *, locked: bool = False) -> None:
+        self._p, self._locked = checked_number("p", p, below=1), locked
+        super().__init__({})
+
+    def _run(self, x: Array, state: State, context: Context) -> Result:
+        kit, keep = float_place(x, "a Dropout's input").kit, None
+        if context.rng is not None and self._p:
+            shape = x.shape[-2:] if self._locked else x.shape
+            with kit.current():  # drawn on the host, so that a seed means the same on any device
+                keep = kit.from_host(context.rng.random(shape, np.float32) >= self._p, "bool")
+
+        def dropped(array: Array) -> Array:
+            array = context.steps.zero_skipped(array)
+            if keep is None:
+                return array
+            with kit.current():
+                return kit.xp.where(keep, array / (1 - self._p), array.dtype.type(0))
+
+        return dropped(x), (), lambda d_y, d_final: ({}, dropped(d_y), ())
+
+
+def check_indices(name: str, indices: Array, count: int) -> None:
+    """On the host, since CuPy wraps an index that is out of range, and NumPy a negative one."""
+    for where in np.argwhere((indices < 0) | (indices >= count)):
+        raise ValueError(
+            f"{name}{where.tolist()} is {indices[tuple(where)]}, but must lie in 0…{count - 1}"
+        )

@@ -1,0 +1,134 @@
+"""Losses over the valid steps, each with its gradient, and the Hamming distance.
+
+`y` is `[T, B, F]`, or `[B, F]` from final states. A step's features are summed. "mean" then divides
+by the number of valid steps, or of sequences for `[B, F]`; "sum" does not.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnngpu.arrays import Array
+from rnngpu.models.arguments import check_choice
+from rnngpu.models.feedforward import check_indices, log_softmax
+from rnngpu.models.places import Place, float_place, on_host, place_of
+from rnngpu.models.steps import Steps, checked_steps
+
+
+def squared_error(
+    y: Array, target: Array, *, lengths: Any = None, mask: Any = None, reduction: str = "mean"
+) -> tuple[float, Array]:
+    """`Σ (y - target)²` for each step. Gives the loss and its gradient, `d_y`."""
+    scored = _scored(y, target, lengths, mask, reduction)
+    with scored.place.kit.current():
+        error = scored.y - scored.target
+        return scored.total(error * error), scored.gradient(2 * error)
+
+
+def euclidean_distance(
+    y: Array, target: Array, *, lengths: Any = None, mask: Any = None, reduction: str = "mean"
+) -> tuple[float, Array]:
+    """`‖y - target‖` for each step, and `d_y`, which is zero where the two are equal."""
+    scored = _scored(y, target, lengths, mask, reduction)
+    with scored.place.kit.current():
+        error = scored.y - scored.target
+        distance = scored.place.kit.xp.sqrt((error * error).sum(-1, keepdims=True))
+        return scored.total(distance), scored.gradient(error / (distance + (distance == 0)))
+
+
+def cross_entropy(
+    y: Array,
+    target: Array,
+    *,
+    lengths: Any = None,
+    mask: Any = None,
+    reduction: str = "mean",
+    logits: bool = True,
+) -> tuple[float, Array]:
+    """`-log softmax(y)[target]` for each step, in nats, and `d_y`.
+
+    `target` holds a class for each step, or a distribution of `y`'s shape. With `logits=False`,
+    `y` holds probabilities, as from a softmax output.
+    """
+    scored = _scored(y, target, lengths, mask, reduction, classes=True)
+    xp, y, target = scored.place.kit.xp, scored.y, scored.target
+    with scored.place.kit.current():
+        if logits:
+            log_p = log_softmax(xp, y)
+            d_y = xp.exp(log_p) * target.sum(-1, keepdims=True) - target
+        else:
+            if bool(((y < 0) | (y > 1)).any()):
+                raise ValueError("logits is False, but y holds values outside 0…1")
+            p = xp.maximum(y, y.dtype.type(np.finfo(y.dtype).tiny))  # a softmax can underflow
+            log_p, d_y = xp.log(p), -target / p
+        # A class that is ruled out by a logit of -inf costs nothing, unless it is the target.
+        log_p = xp.where(target == 0, y.dtype.type(0), log_p)
+        return scored.total(-target * log_p), scored.gradient(d_y)
+
+
+def hamming_distance(
+    y: Array, target: Array, *, lengths: Any = None, mask: Any = None, reduction: str = "mean"
+) -> float:
+    """The wrong symbols of each step. It has no gradient.
+
+    Against a `target` of `y`'s shape, each feature is a bit, set above 0.5. Against classes, a step
+    is wrong unless its class scores highest, so the mean is the error rate. NaN is always wrong.
+    """
+    scored = _scored(y, target, lengths, mask, reduction, classes=True)
+    xp = scored.place.kit.xp
+    with scored.place.kit.current():
+        if target.shape == y.shape:
+            return scored.total(((scored.y > 0.5) != (scored.target > 0.5)) | xp.isnan(scored.y))
+        wrong = (scored.y.argmax(-1) != scored.target.argmax(-1)) | xp.isnan(scored.y).any(-1)
+        return scored.total(wrong[..., None])
+
+
+def divisor(reduction: str, shape: tuple[int, ...], steps: Steps) -> int:
+    """`shape` is that of the scored steps: `[T, B]`, or `[B]` for final states."""
+    check_choice("reduction", reduction, ("mean", "sum"))
+    count = np.prod(shape) if steps.mask is None or len(shape) == 1 else steps.mask.sum()
+    return max(int(count), 1) if reduction == "mean" else 1
+
+
+class _Scored(NamedTuple):
+    """`y` and `target` in one place and of one shape, with zeros at the skipped steps."""
+
+    y: Array
+    target: Array
+    place: Place
+    steps: Steps
+    divisor: int
+
+    def total(self, terms: Array) -> float:
+        return float(self.steps.zero_skipped(terms).sum(dtype="float64")) / self.divisor
+
+    def gradient(self, d_y: Array) -> Array:
+        return self.steps.zero_skipped(d_y) / self.divisor
+
+
+def _scored(
+    y: Array, target: Array, lengths: Any, mask: Any, reduction: str, classes: bool = False
+) -> _Scored:
+    place = float_place(y, "y")
+    place_of(target, "target")
+    if y.ndim not in (2, 3):
+        raise ValueError(f"y must have shape ([steps,] batch, features), got {y.shape}")
+    if y.ndim == 2 and not (lengths is None and mask is None):
+        raise ValueError(f"y has shape {y.shape} and so no steps; leave out lengths and mask")
+    steps = checked_steps("y", y, lengths, mask)
+    if classes and target.shape == y.shape[:-1]:
+        if target.dtype.kind not in "iu":
+            raise TypeError(f"target must hold integer classes, got {target.dtype}")
+        labels = steps.zero_skipped(on_host(target), axes=2)
+        check_indices("target", labels, y.shape[-1])
+        with place.kit.current():
+            target = place.kit.from_host(labels, "int64")[..., None] == place.kit.arange(
+                y.shape[-1]
+            )
+    elif target.shape != y.shape:
+        shapes = f"{y.shape[:-1]} or {y.shape}" if classes else y.shape
+        raise ValueError(f"target must have shape {shapes}, got {target.shape}")
+    y, target = steps.zero_skipped(y), steps.zero_skipped(place.take(target))
+    return _Scored(y, target, place, steps, divisor(reduction, y.shape[:-1], steps))
