@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import copy
 import os
+import re
 import statistics
 import time
 import unicodedata
@@ -29,6 +30,9 @@ BATCH, STEPS = 32, 64
 LEARNING_RATE, CLIP = 5e-3, 1.0
 UPDATES = 2000
 SHORTEST_TEXT = 10 * (STEPS + 1)  # so that the held-out tenth fills one window
+
+# Letters and digits, perhaps joined by apostrophes. A longer run than any word is passed over.
+WORD, LONGEST_WORD = re.compile(r"[^\W_]+(?:['\u2019][^\W_]+)*"), 40
 
 State = tuple[Tensor, Tensor]
 
@@ -118,6 +122,42 @@ def sample(model: LanguageModel, prompt: Tensor, length: int = 400) -> list[int]
     return torch.cat(drawn).tolist()
 
 
+@torch.no_grad()
+def next_words(
+    model: LanguageModel, alphabet: list[str], start: str, words: set[str], count: int = 5
+) -> list[tuple[str, float]]:
+    """The likeliest of `words` after `start`, each with the chance that it comes next and ends."""
+    device = model.head.weight.device
+    token_of = {character: token for token, character in enumerate(alphabet)}
+    ends_word = torch.tensor([not WORD.match(character) for character in alphabet], device=device)
+    prompt = torch.tensor([token_of[character] for character in start], device=device)
+    first, state = model(prompt[:, None])
+    chances = {}
+    ordered = sorted(words, key=lambda word: (len(word), word))  # so that a batch needs few steps
+    for offset in range(0, len(ordered), 1024):
+        batch = ordered[offset : offset + 1024]
+        spelled = [torch.tensor([token_of[character] for character in word]) for word in batch]
+        tokens = nn.utils.rnn.pad_sequence(spelled).to(device)
+        lengths = torch.tensor([len(word) for word in batch], device=device)
+        logits, _ = model(tokens, tuple(own.repeat(1, len(batch), 1) for own in state))
+        log_p = torch.cat([first[-1:].expand(1, len(batch), -1), logits]).log_softmax(-1)
+        letters = log_p[:-1].gather(2, tokens[..., None])[..., 0]
+        within = torch.arange(len(tokens), device=device)[:, None] < lengths
+        end = log_p[lengths, torch.arange(len(batch), device=device)][:, ends_word].logsumexp(-1)
+        totals = (letters * within).sum(0) + end
+        chances.update(zip(batch, totals.double().exp().tolist(), strict=True))
+    return sorted(chances.items(), key=lambda item: -item[1])[:count]
+
+
+def checked_start(start: str, text: str) -> str:
+    """Ends it with a space, so that its last word is whole. Raises `ValueError` for the user."""
+    start = unicodedata.normalize("NFC", start)
+    start += "" if start[-1:].isspace() else " "
+    if unseen := sorted(set(start) - set(text)):
+        raise ValueError(f"--next {start!r} has characters that the text lacks: {unseen}")
+    return start
+
+
 def speeds(model: LanguageModel, tokens: Tensor, rounds: int, updates: int = 5) -> list[float]:
     """Characters a second in training, for copies of the model on rnngpu and on stock torch."""
     trainers = Trainer(copy.deepcopy(model)), Trainer(rnngpu.restore(copy.deepcopy(model)))
@@ -138,12 +178,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("file", nargs="?", type=Path, help="a UTF-8 text to learn from")
     parser.add_argument("--updates", type=int, help=f"default: {UPDATES}, or half without a file")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--next",
+        action="append",
+        default=[],
+        metavar="START",
+        help="list the likeliest words after the start of a sentence; may be repeated",
+    )
     options = parser.parse_args(argv)
     if options.updates is not None and options.updates < 1:
         parser.error(f"--updates is {options.updates}, but must be at least 1")
     updates = options.updates or (UPDATES if options.file else UPDATES // 2)
     try:
         text = read_text(options.file) if options.file else python_documentation()
+        starts = [checked_start(start, text) for start in options.next]
     except ValueError as error:
         parser.error(str(error))
 
@@ -160,6 +208,11 @@ def main(argv: list[str] | None = None) -> None:
     train(model, training, updates)
     loss = validation_loss(model, held_out)
     print("\nsample:\n" + "".join(alphabet[token] for token in sample(model, held_out[:STEPS])))
+    words = {word for word in WORD.findall(text[: len(training)]) if len(word) <= LONGEST_WORD}
+    for start in starts:
+        print(f"\nafter {start!r}:")
+        for word, chance in next_words(model, alphabet, start, words):
+            print(f"{chance:8.1%}  {word}")
     ours, stock = speeds(model, training, rounds=min(updates, 5))
     print(f"\ncharacters a second: rnngpu {ours:,.0f}, stock torch {stock:,.0f}")
     print(f"validation loss {loss:.3f} nats a character")

@@ -100,3 +100,29 @@ def test_an_unusable_file_gets_a_message(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit):
         example.main([str(path)])
     assert message in capsys.readouterr().err
+
+
+def test_a_next_words_chance_is_that_of_its_letters_and_then_its_end():
+    torch.manual_seed(0)
+    alphabet, words = list(" ,ab"), {"a", "b", "ab", "abba"}
+    model = example.LanguageModel(len(alphabet))
+
+    def chance(text):
+        tokens = torch.tensor([alphabet.index(character) for character in "ab, " + text])
+        steps = model(tokens[:-1])[0].softmax(-1).gather(1, tokens[1:, None])
+        return steps[3:].prod().item()
+
+    expected = {word: chance(word + " ") + chance(word + ",") for word in words}
+    listed = example.next_words(model, alphabet, "ab, ", words, count=4)
+    assert dict(listed) == pytest.approx(expected, rel=1e-5)
+    assert [word for word, _ in listed] == sorted(words, key=expected.get, reverse=True)
+
+
+def test_the_likeliest_next_word_is_the_texts_own(tmp_path, capsys):
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    example.main([str(path), "--updates", "30", "--next", "Now is the"])
+    assert re.search(r"after 'Now is the ':\n +[\d.]+%  winter\n", capsys.readouterr().out)
+    with pytest.raises(SystemExit):
+        example.main([str(path), "--next", "Now?"])
+    assert "characters that the text lacks: ['?']" in capsys.readouterr().err
