@@ -31,8 +31,12 @@ UNKNOWN = 0  # the token of any word outside the vocabulary
 Rows = list[tuple[str, str]]  # a sentence and its intent
 
 
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def words_of(sentence: str) -> list[str]:
-    return re.findall(r"\w+", unicodedata.normalize("NFKC", sentence).casefold())
+    return re.findall(r"\w+", folded(sentence))
 
 
 class Classifier:
@@ -104,16 +108,20 @@ def read_rows(path: Path) -> Rows:
     )
     names = [name.casefold() for name in header]
     if names.count("text") != 1 or names.count("intent") != 1:
-        raise ValueError(f'{path} must name "text" and "intent" once in its first row: {header}')
+        raise ValueError(f'{path} must name "text" and "intent" once each in its first row')
     # A row that repeats the header is left by joining two files.
     body = [row for row in body if any(row) and row != header]
     rows = [(row[names.index("text")], row[names.index("intent")]) for row in body]
+    spellings: dict[str, str] = {}
     for text, intent in rows:
         if not intent or not words_of(text):
             lacking = "words" if intent else "intent"
             raise ValueError(
                 f"{path} has a row with no {lacking}: text {text!r}, intent {intent!r}"
             )
+        first = spellings.setdefault(folded(intent).rstrip("."), intent)
+        if first != intent:
+            raise ValueError(f"{path} has the intents {first!r} and {intent!r}; keep one spelling")
     if not rows:
         raise ValueError(f"{path} has no rows below its header")
     return rows

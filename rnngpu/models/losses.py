@@ -102,7 +102,7 @@ class _Scored(NamedTuple):
     divisor: int
 
     def total(self, terms: Array) -> float:
-        return float(self.steps.zero_skipped(terms).sum(dtype="float64")) / self.divisor
+        return float(self.steps.zero_skipped(terms).sum(dtype=np.float64)) / self.divisor
 
     def gradient(self, d_y: Array) -> Array:
         return self.steps.zero_skipped(d_y) / self.divisor

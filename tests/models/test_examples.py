@@ -77,6 +77,7 @@ BAD_TABLES = {
     "a row with no intent: text 'play'": b"text\tintent\nplay\n",
     "a row with no words": b"text\tintent\n?\tMusic\n",
     "Expected 2 fields in line 2, saw 3": b"text\tintent\nplay\tit\tMusic\n",
+    "'Music' and 'music.'; keep one spelling": b"text\tintent\na\tMusic\nb\tmusic.\n",
     r"lacks: \['music'\]": b"text\tintent\nplay\tmusic\n",
 }
 
