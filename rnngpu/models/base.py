@@ -37,7 +37,7 @@ class Layer(ABC):
     """
 
     def __init__(self, params: Mapping[str, Array], states: int = 0) -> None:
-        self._own = {name: array.astype("float32") for name, array in params.items()}
+        self._own = {name: array.astype("float32", order="C") for name, array in params.items()}
         self._states = states
         self._parts: Sequence[
             tuple[str, Layer]

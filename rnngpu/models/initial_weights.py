@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from rnngpu import cells
 from rnngpu.arrays import HostArray
-from rnngpu.trace.cell import Cell, gate_count, parameter_shapes
+from rnngpu.trace.cell import Cell, Initialiser, gate_count, initialisers, parameter_shapes
 
 INITS = ("uniform", "orthogonal", "identity")
 
@@ -22,9 +20,12 @@ def cell_weights(
     cell: Cell, features: int, hidden: int, init: str, rng: np.random.Generator
 ) -> dict[str, HostArray]:
     """`init` is for the matrices inside the recurrence, which decide whether gradients last."""
-    weights = {"weight_ih": uniform((gate_count(cell) * hidden, features), hidden, rng)}
-    for name, shape in parameter_shapes(cell, hidden).items():
-        if init == "uniform" or len(shape) == 1:
+    shapes = {"weight_ih": (gate_count(cell) * hidden, features), **parameter_shapes(cell, hidden)}
+    declared, weights = initialisers(cell), {}
+    for name, shape in shapes.items():
+        if name in declared:
+            weights[name] = _declared(name, shape, declared[name])
+        elif init == "uniform" or len(shape) == 1 or name == "weight_ih":
             weights[name] = uniform(shape, hidden, rng)
         else:
             weights[name] = _gate_by_gate(shape, hidden, init, rng)
@@ -33,12 +34,19 @@ def cell_weights(
 
 def set_forget_bias(cell: Cell, weights: dict[str, HostArray], hidden: int, value: float) -> None:
     """The LSTM's forget gate and the GRU's update gate both come second, and keep the state."""
-    if not any(replace(cell, options=own.options) == own for own in (cells.lstm, cells.gru)):
+    if cell._family not in (cells.lstm._family, cells.gru._family):
         raise ValueError(f"forget_bias is for rnngpu.cells.lstm and gru, but got {cell.name}")
     if "bias_ih" not in weights:
         raise ValueError("forget_bias needs bias=True")
     weights["bias_ih"][hidden : 2 * hidden] = value
     weights["bias_hh"][hidden : 2 * hidden] = 0
+
+
+def _declared(name: str, shape: tuple[int, ...], start: Initialiser) -> HostArray:
+    values = np.array(start(shape)) if callable(start) else np.full(shape, start)
+    if values.shape != shape:
+        raise ValueError(f"the initialiser of {name} must give shape {shape}, got {values.shape}")
+    return values
 
 
 def _gate_by_gate(

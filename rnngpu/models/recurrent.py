@@ -13,7 +13,7 @@ from rnngpu.models.base import Context, Gradients, Layer, Result, State
 from rnngpu.models.initial_weights import INITS, cell_weights, set_forget_bias
 from rnngpu.models.places import Place, added, float_place, place_of
 from rnngpu.scanning import scan, scan_vjp
-from rnngpu.trace.cell import Cell, state_widths
+from rnngpu.trace.cell import OPTIONAL_BIASES, Cell, inputs_of, state_widths
 
 _STATE_NOISE = 0.1  # the deviation of a random initial state
 _SUFFIX = "_l0"  # as in a torch module of one layer
@@ -22,7 +22,7 @@ _SUFFIX = "_l0"  # as in a torch module of one layer
 class Recurrent(Layer):
     """Runs `cell` over `[T, B, input_size]`.
 
-    With `final`, the output is the final `h`, `[B, width]`, and not the output of every step.
+    With `final`, the output is the final value of the first state, `[B, width]`.
     `init` is "uniform", "orthogonal" or "identity", for each gate's recurrent matrix.
     `initial_state` is "zeros", "learned", or "random": noise in training, zeros in evaluation.
     `rng`, a seed or a generator, draws the weights.
@@ -50,9 +50,13 @@ class Recurrent(Layer):
         check_choice("init", init, INITS)
         check_choice("initial_state", initial_state, ("zeros", "random", "learned"))
         hidden = int(hidden_size)
+        if given := [name for name, own in inputs_of(cell, hidden).items() if own.mask is None]:
+            raise ValueError(f"{cell.name} needs the inputs {given}, which only scan_vjp can pass")
+        if final and not state_widths(cell, hidden):
+            raise ValueError(f"final is True, but {cell.name} has no state")
         weights = cell_weights(cell, input_size, hidden, init, np.random.default_rng(rng))
         if not bias:
-            weights = {k: own for k, own in weights.items() if k not in ("bias_ih", "bias_hh")}
+            weights = {k: own for k, own in weights.items() if k not in OPTIONAL_BIASES}
         if forget_bias is not None:
             value = checked_number("forget_bias", forget_bias, -math.inf)
             set_forget_bias(cell, weights, hidden, value)

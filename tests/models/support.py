@@ -2,13 +2,39 @@
 
 import numpy as np
 
+import rnngpu
 from rnngpu.cells import gru, lstm, rnn
 from rnngpu.models import Bidirectional, Dropout, Embedding, Output, Recurrent, Residual, Stack
+from rnngpu.ops import linear, sigmoid, tanh
 
 STEPS, BATCH, FEATURES, TOKENS = 5, 4, 3, 6
 LENGTHS = [5, 2, 0, 4]
 VALID = np.arange(STEPS)[:, None] < LENGTHS
 ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu", "softmax")
+
+
+@rnngpu.cell(
+    gates=2,
+    states=lambda H: (H, H, 2),
+    parameters=lambda H: {
+        "heads": (2, H // 2, H // 2),
+        "down": (2, H),
+        "out": (3, H),
+        "gain": (H,),
+    },
+    initialisers={"gain": lambda shape: np.arange(1, shape[0] + 1) / 4},
+)
+def own_cell(x, state, p):
+    """Parameters of every rank, states of unlike widths, and an output that is none of them."""
+    (a, b), (h, c, summary) = x.chunk(2), state
+    c = sigmoid(a) * c + tanh(b + linear(h, p.heads))
+    h = tanh(p.gain * c)
+    return linear(h, p.out), (h, c, 0.5 * summary + linear(h, p.down))
+
+
+@rnngpu.cell(gates=1, states=0)
+def stateless(x, state, p):
+    return tanh(x), ()
 
 
 def layer(cell, features=FEATURES, hidden=3, **options):
@@ -34,6 +60,11 @@ MODELS = {
     "lstm without bias": lambda: layer(lstm, bias=False),
     "projected lstm": lambda: layer(lstm.variant(proj_size=2), final=True),
     "reverse gru": lambda: layer(gru.variant(reset_after=False), reverse=True),
+    "lstm options": lambda: layer(
+        lstm.variant(peephole=True, layer_norm=True, proj_size=2), hidden=4, forget_bias=1
+    ),
+    "own cell": lambda: Residual(layer(own_cell, 3, 4, initial_state="learned", init="orthogonal")),
+    "stateless cell": lambda: Stack(layer(stateless), layer(gru)),
     "learned state": lambda: layer(lstm, initial_state="learned"),
     "random state": lambda: layer(gru, initial_state="random"),
     **{name: lambda name=name: Output(FEATURES, 4, name, rng=0) for name in ACTIVATIONS},

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import rnngpu
 from rnngpu.cells import gru, lstm, rnn
 from rnngpu.models import Bidirectional, Dropout, Embedding, Output, Recurrent, Residual, Stack
 from tests.models.support import (
@@ -17,7 +18,9 @@ from tests.models.support import (
     finite_differences,
     input_for,
     layer,
+    own_cell,
     random_like,
+    stateless,
 )
 
 FLAGS = np.random.default_rng(3).random((2, STEPS, BATCH))
@@ -123,6 +126,18 @@ def test_a_large_forget_bias_keeps_the_state(cell):
     assert_close(model(input_for(), state)[1][-1], state[-1])
 
 
+def test_a_cells_own_initialisers_come_before_init():
+    normed = layer(lstm.variant(layer_norm=True), bias=False).params
+    assert (normed["gain_hh_l0"] == 1).all() and (normed["bias_c_l0"] == 0).all()
+    own = layer(own_cell, 3, 4, init="identity").params
+    assert own["gain_l0"].tolist() == [0.25, 0.5, 0.75, 1]
+    assert (own["heads_l0"] == np.eye(2)).all()
+
+
+def cell_with(**declarations):
+    return rnngpu.cell(1, **declarations)(lambda x, state, p: (x, state))
+
+
 def test_a_learned_state_starts_every_sequence_unless_one_is_given():
     model, x = layer(lstm, initial_state="learned"), input_for()
     model.params["initial_state_l0_0"][...] = 2
@@ -146,6 +161,9 @@ REFUSALS = {
     "initial_state is 'ones'": lambda: layer(lstm, initial_state="ones"),
     "forget_bias is for": lambda: layer(rnn, forget_bias=1),
     "forget_bias needs bias": lambda: layer(lstm, forget_bias=1, bias=False),
+    "stateless has no state": lambda: layer(stateless, final=True),
+    r"needs the inputs \['gate'\]": lambda: layer(cell_with(step_inputs=lambda H: {"gate": H})),
+    "bias_ih must give shape": lambda: layer(cell_with(initialisers={"bias_ih": lambda _: [1]})),
     "activation is 'gelu'": lambda: Output(2, 2, "gelu"),
     "p is 1": lambda: Dropout(1),
     "needs at least one layer": lambda: Stack(),
