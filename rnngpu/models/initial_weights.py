@@ -43,10 +43,10 @@ def set_forget_bias(cell: Cell, weights: dict[str, HostArray], hidden: int, valu
 
 
 def _declared(name: str, shape: tuple[int, ...], start: Initialiser) -> HostArray:
-    values = np.array(start(shape)) if callable(start) else np.full(shape, start)
-    if values.shape != shape:
+    values = np.asarray(start(shape) if callable(start) else start)
+    if values.shape not in (shape, ()):
         raise ValueError(f"the initialiser of {name} must give shape {shape}, got {values.shape}")
-    return values
+    return np.full(shape, values, float)
 
 
 def _gate_by_gate(

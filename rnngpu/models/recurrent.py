@@ -13,6 +13,7 @@ from rnngpu.models.base import Context, Gradients, Layer, Result, State
 from rnngpu.models.initial_weights import INITS, cell_weights, set_forget_bias
 from rnngpu.models.places import Place, added, float_place, place_of
 from rnngpu.scanning import scan, scan_vjp
+from rnngpu.signature import check_cell
 from rnngpu.trace.cell import OPTIONAL_BIASES, Cell, inputs_of, state_widths
 
 _STATE_NOISE = 0.1  # the deviation of a random initial state
@@ -42,10 +43,7 @@ class Recurrent(Layer):
         initial_state: str = "zeros",
         rng: Any = None,
     ) -> None:
-        if not isinstance(cell, Cell):
-            raise TypeError(
-                f"cell must be a cell like rnngpu.cells.lstm, got {type(cell).__name__}"
-            )
+        check_cell(cell)
         check_sizes(input_size=input_size, hidden_size=hidden_size)
         check_choice("init", init, INITS)
         check_choice("initial_state", initial_state, ("zeros", "random", "learned"))
@@ -81,7 +79,7 @@ class Recurrent(Layer):
             for k, given in enumerate(state)
         ]
         arguments = (self._cell, weights, place.take(x), initial, None, self._reverse)
-        options: dict[str, Any] = context.steps._asdict()
+        options: dict[str, Any] = {**context.steps._asdict(), "rng": context.rng}
         if context.needs_backward:
             y, final, pull_back = scan_vjp(*arguments, **options)
         else:

@@ -63,6 +63,7 @@ MODELS = {
     "lstm options": lambda: layer(
         lstm.variant(peephole=True, layer_norm=True, proj_size=2), hidden=4, forget_bias=1
     ),
+    "recurrent masks": lambda: layer(gru.variant(recurrent_dropout=0.3, zoneout=0.2)),
     "own cell": lambda: Residual(layer(own_cell, 3, 4, initial_state="learned", init="orthogonal")),
     "stateless cell": lambda: Stack(layer(stateless), layer(gru)),
     "learned state": lambda: layer(lstm, initial_state="learned"),

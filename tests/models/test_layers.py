@@ -126,6 +126,14 @@ def test_a_large_forget_bias_keeps_the_state(cell):
     assert_close(model(input_for(), state)[1][-1], state[-1])
 
 
+@pytest.mark.parametrize("option", ["recurrent_dropout", "zoneout"])
+def test_a_cells_masks_follow_the_generator_and_are_off_without_one(option):
+    model, x = layer(lstm.variant(**{option: 0.5})), input_for()
+    first, again, other = (model(x, rng=np.random.default_rng(seed))[0] for seed in (0, 0, 1))
+    assert (first == again).all() and (first != other).any()
+    assert (model(x)[0] == model(x)[0]).all() and (model(x)[0] != first).any()
+
+
 def test_a_cells_own_initialisers_come_before_init():
     normed = layer(lstm.variant(layer_norm=True), bias=False).params
     assert (normed["gain_hh_l0"] == 1).all() and (normed["bias_c_l0"] == 0).all()
@@ -154,7 +162,7 @@ def test_a_random_state_is_small_noise_in_training_and_zero_in_evaluation():
 
 X, TOKENS = input_for(), input_for("tokens")
 REFUSALS = {
-    "cell must be a cell": lambda: Recurrent("lstm", 3, 3),
+    "cell must be one of": lambda: Recurrent("lstm", 3, 3),
     "hidden_size is 0": lambda: Recurrent(lstm, 3, 0),
     "in_features must be an int": lambda: Output(2.0, 3),
     "init is 'xavier'": lambda: layer(lstm, init="xavier"),
