@@ -74,7 +74,7 @@ def forward(
     if program.input_product is None:
         products = _input_products(parameters, x, buffers["x"])
         route.backend.matmul(kit, products, route.dtype, route.tf32)
-    job = _job(route, route.forward, program, kit, timeline, parameters, buffers, initial)
+    job = job_for(route.dtype, route.forward, program, kit, timeline, parameters, buffers, initial)
     route.backend.run(route.forward, job)
     y, final = buffers["y"], _final_states(passes, job)
     if route.backward is None:
@@ -108,7 +108,7 @@ def backward(
         d_y = kit.zeros((timeline.layout.rows, width), dtype)
     buffers = _allocate(route, kit, timeline, program, {**saved, "d_y": kit.dense(d_y, dtype)})
     backwards = timeline._replace(reverse=tuple(not reverse for reverse in timeline.reverse))
-    job = _job(route, route.backward, program, kit, backwards, parameters, buffers, d_final)
+    job = job_for(dtype, route.backward, program, kit, backwards, parameters, buffers, d_final)
     route.backend.run(route.backward, job)
 
     x = saved[INPUT]
@@ -211,8 +211,8 @@ def _allocate(
     return buffers
 
 
-def _job(
-    route: Route,
+def job_for(
+    dtype: str,
     plan: Plan,
     program: Program,
     kit: Kit,
@@ -221,7 +221,7 @@ def _job(
     buffers: Mapping[str, Array],
     initial: Sequence[Array | None],
 ) -> Job:
-    wide = wide_dtype(route.dtype)
+    wide = wide_dtype(dtype)
     leading = (len(parameters), timeline.layout.batch)
     scratch_bytes = plan.scratch_bytes(timeline.layout.batch)
     return Job(

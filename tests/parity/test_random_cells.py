@@ -1,4 +1,4 @@
-"""Random cells from the op table, on every backend, against torch's autograd on the same function."""
+"""Random cells from the op table, on every backend, against torch's autograd on that function."""
 
 from contextlib import contextmanager
 

@@ -94,9 +94,9 @@ def runnable_plans(
         return Unsupported(scope, "a step has more values than its threads have registers")
     return plans or Unsupported(
         scope,
-        f"the weights{' of a head' * (heads > 1)} need {weight_bytes >> 10} KiB, which leaves no room to work in the "
-        f"{sizes[-1] * block_bytes >> 10} KiB of registers and shared memory of "
-        + ("one SM" if scope == "block" else f"{sizes[-1]} SMs"),
+        f"the weights{' of a head' * (heads > 1)} need {weight_bytes >> 10} KiB, which leaves no "
+        f"room to work in the {sizes[-1] * block_bytes >> 10} KiB of registers and shared memory "
+        + ("of one SM" if scope == "block" else f"of {sizes[-1]} SMs"),
     )
 
 

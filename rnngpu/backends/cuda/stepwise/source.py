@@ -93,7 +93,7 @@ def _struct(staging: Staging, index: int) -> Iterator[str]:
 
 
 def _sweeps(stage: Stage) -> dict[_Statistic, int]:
-    """The sweep that completes each row op. A variance is taken about the mean of an earlier one."""
+    """The sweep that completes each row op. A variance needs the mean from an earlier one."""
     needed: dict[Node, int] = {}
     sweeps: dict[_Statistic, int] = {}
     for node in stage.nodes_for(stage.outputs):

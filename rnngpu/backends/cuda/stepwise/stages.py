@@ -126,7 +126,7 @@ def _operands(product: Product | None) -> list[Output]:
 
 
 def _repeatable(program: Program, bare_start: bool) -> set[Node]:
-    """The nodes that each stage works out for itself: those that need no load, product or row op."""
+    """What each stage works out for itself: the nodes that need no load, product or row op."""
     found: set[Node] = set()
     for node in ancestors(program.stage_of):
         cheap = node.op not in ("load", "result", *ROW_OPS) and found.issuperset(node.args)
