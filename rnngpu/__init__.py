@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from rnngpu.explanation import explain as explain
     from rnngpu.nn.swap import accelerate as accelerate
     from rnngpu.nn.swap import restore as restore
+    from rnngpu.printing import source as source
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ _LAZY_MODULES = {
     "accelerate": "rnngpu.nn.swap",
     "restore": "rnngpu.nn.swap",
     "explain": "rnngpu.explanation",
+    "source": "rnngpu.printing",
 }
 
 

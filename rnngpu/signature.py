@@ -28,12 +28,15 @@ def signature_of(cell: Cell, hidden: int) -> Signature:
     """Reports the cell's mistakes. It traces the largest form, so that no later call is too big."""
     step = trace_step(Form(cell, hidden, masked=True, resets=True))
     inputs = inputs_of(cell, hidden)
+    masks = {name: own for name, own in inputs.items() if own.mask is not None}
+    if masks:  # in evaluation they are plain numbers, which `where` would refuse
+        trace_step(Form(cell, hidden, frozenset(masks)))
     return Signature(
         parameter_shapes(cell, hidden),
         state_widths(cell, hidden),
         sum(node.width for node in step.outputs),
         {name: own for name, own in inputs.items() if own.mask is None},
-        {name: own for name, own in inputs.items() if own.mask is not None},
+        masks,
     )
 
 

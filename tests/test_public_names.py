@@ -16,10 +16,8 @@ def run_python(code):
 
 
 def test_the_public_names_are_exactly_these():
-    names = (
-        "__version__ accelerate cell cells explain models nn ops restore scan scan_vjp use_backend"
-    )
-    assert dir(rnngpu) == names.split()
+    names = "__version__ accelerate cell cells explain models nn ops restore scan scan_vjp source"
+    assert dir(rnngpu) == [*names.split(), "use_backend"]
     assert all(hasattr(rnngpu, name) for name in dir(rnngpu))
     assert rnngpu.cells.__all__ == ["gru", "lstm", "rnn"]
 
@@ -32,6 +30,25 @@ def test_the_public_names_of_models_are_exactly_these():
     )
     assert rnngpu.models.__all__ == names.split()
     assert [name for name in dir(rnngpu.models.Layer) if name[0] != "_"] == ["params", "to", "vjp"]
+
+
+def test_the_modules_and_ops_are_exactly_these():
+    modules = "GRU LSTM RNN GRUCell LSTMCell RNNCell Recurrent"
+    ops = """RandomMask abs clamp exp layer_norm lerp linear log logsigmoid maximum minimum relu
+    rms_norm rsqrt sigmoid silu softplus sqrt tanh where"""
+    assert (rnngpu.nn.__all__, rnngpu.ops.__all__) == (modules.split(), ops.split())
+
+
+def test_the_arguments_for_a_cell_of_ones_own_keep_their_names_and_order():
+    expected = {
+        rnngpu.cell: "gates states parameters initialisers input_bias sequence_inputs step_inputs",
+        rnngpu.source: "cell hidden_size backend batch dtype",
+        rnngpu.nn.Recurrent: """cell input_size hidden_size num_layers bias batch_first dropout
+        bidirectional reverse device dtype""",
+        rnngpu.nn.Recurrent.forward: "self input hx lengths mask resets inputs all_states",
+    }
+    for function, names in expected.items():
+        assert list(inspect.signature(function).parameters) == names.split()
 
 
 @pytest.mark.parametrize("function", [rnngpu.scan, rnngpu.scan_vjp])

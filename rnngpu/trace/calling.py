@@ -10,7 +10,7 @@ from unicodedata import normalize
 from rnngpu.trace.cell import Cell, definition_of
 from rnngpu.trace.values import Matrix, Trace, Value
 
-_MISTAKES = (TypeError, ValueError, AttributeError)
+_MISTAKES = (TypeError, ValueError, AttributeError, IndexError, RuntimeError)
 
 
 def call_step(
@@ -23,9 +23,8 @@ def call_step(
     except _MISTAKES as error:
         if type(error) not in _MISTAKES:
             raise
-        hint = f"; the cell is declared with states={len(state)}" * (
-            "values to unpack" in f"{error}"
-        )
+        miscounted = any(sign in f"{error}" for sign in ("values to unpack", "tuple index"))
+        hint = f"; the cell is declared with states={len(state)}" * miscounted
         message = f"{_place(trace, error)}in the cell {cell.name}: {error}{hint}"
         raise type(error)(message).with_traceback(error.__traceback__) from None
 

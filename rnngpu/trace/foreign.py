@@ -11,6 +11,8 @@ _REFLECTED = {
     "multiply": "__rmul__",
     "divide": "__rtruediv__",
     "power": "__rpow__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
     "less": "__gt__",
     "less_equal": "__ge__",
     "greater": "__lt__",

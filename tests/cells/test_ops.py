@@ -1,0 +1,133 @@
+"""Each op's value and gradient against torch's, at ties, kinks, infinities and large arguments."""
+
+from itertools import product
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import rnngpu
+from rnngpu import ops
+
+TORCH = SimpleNamespace(
+    **{name: getattr(functional, name, None) or getattr(torch, name) for name in ops.__all__[1:]}
+)
+FINITE = [-1e4, -90.0, -25.0, -1.0, -0.5, 0.0, 1e-6, 0.5, 1.0, 2.0, 20.0, 25.0, 80.0, 1e4]
+ALL = [-np.inf, *FINITE, np.inf]
+POSITIVE = [1e-6, 0.5, 1.0, 2.0, 25.0]
+ACTIVATIONS = [
+    "sigmoid",
+    "tanh",
+    "relu",
+    "softplus",
+    "logsigmoid",
+    "exp",
+    "abs",
+    "log",
+    "sqrt",
+    "rsqrt",
+]
+# Each is run on every pair of its points, with `o` as rnngpu.ops and then as torch.
+POINTWISE = {
+    **{f"o.{name}(a)": ALL for name in ACTIVATIONS},
+    "o.silu(a)": FINITE,
+    "o.softplus(a, beta=2.0, threshold=1.0)": ALL,
+    "o.softplus(a, beta=-0.5)": ALL,
+    "o.maximum(a, b)": ALL,
+    "o.minimum(a, b)": ALL,
+    "o.maximum(a, a)": ALL,
+    "o.clamp(a, -1.0, 2.0)": ALL,
+    "o.clamp(a, min=0.0)": ALL,
+    "o.clamp(a, max=0.5)": ALL,
+    "o.clamp(a, 2.0, -1.0)": ALL,
+    "o.clamp(a, min=b)": ALL,
+    "o.clamp(a, b - 1, b + 1)": FINITE,
+    "o.lerp(a, b, 0.25)": POSITIVE,
+    "o.lerp(a, b, o.sigmoid(a))": POSITIVE,
+    "o.where(a < b, a, 2 * b)": ALL,
+    "o.where((a <= b) & (b != 0), a, 1.0)": ALL,
+    "o.where((a >= b) | ~(a > 0), 3.0, b)": ALL,
+    "o.where(a == b, a, -b)": ALL,
+    "o.where(np.float64(1) == a, a, np.float64(2) * b)": ALL,
+    "(a > 0) * b": FINITE,
+    "a + b - 2 + (1 - a)": FINITE,
+    "a * b": ALL,
+    "a / b": FINITE,
+    "a / 3 + 3 / b": ALL,
+    "abs(a) - (+b)": ALL,
+    **{f"a ** {power}": FINITE for power in (0, 1, 2, 3, 5.0, 0.5, -0.5, 1.5)},
+    **{f"a ** {power}": POSITIVE for power in (-1, -2, 0.3, -1.5)},
+    "a ** b": [0.0, 1.0, 1.5, 2.0],
+    "a ** -b": POSITIVE[1:-1],
+    "2 ** a": FINITE[1:-1],
+}
+NORMS = [
+    "o.layer_norm(a, (8,))",
+    "o.layer_norm(a, [8], w, 2 * w, 0.1)",
+    "o.layer_norm(a, (8,), bias=w) * b",
+    "o.rms_norm(a, (8,))",
+    "o.rms_norm(a * b, (8,), w, 0.1)",
+]
+
+
+def compare(text, a, b, dtype, tolerance):
+    """`a` and `b` enter as states, so that no product meets an infinity."""
+    batch, width = a.shape
+    a, b, w = (own.astype(dtype) for own in (a, b, np.linspace(-1, 2, width)))
+    d_y = np.sin(np.arange(1, a.size + 1)).reshape(a.shape).astype(dtype)
+
+    @rnngpu.cell(gates=1, states=2, parameters=lambda H: {"w": (H,)})
+    def cell(x, state, p):
+        return eval(text, {"o": ops, "np": np, "a": state[0], "b": state[1], "w": p.w}), (x, x)
+
+    params = {"weight_ih": np.zeros((width, 1), dtype), "w": w}
+    y, _, backward = rnngpu.scan_vjp(cell, params, np.zeros((1, batch, 1), dtype), (a, b))
+    d_params, _, d_state = backward(d_y[None])
+    leaves = {
+        name: torch.tensor(own, requires_grad=True)
+        for name, own in zip("abw", (a, b, w), strict=True)
+    }
+    result = eval(text, {"o": TORCH, "np": np, **leaves})
+    gradients = torch.autograd.grad(
+        result, [*leaves.values()], torch.tensor(d_y), materialize_grads=True
+    )
+    names, got = ("value", "d_a", "d_b", "d_w"), (y[0], *d_state, d_params["w"])
+    for name, ours, theirs in zip(names, got, (result.detach(), *gradients), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-5)])
+@pytest.mark.parametrize("text", POINTWISE)
+def test_a_pointwise_op_is_torchs(text, dtype, tolerance):
+    a, b = np.array(list(product(POINTWISE[text], repeat=2))).T
+    compare(text, a[None], b[None], dtype, tolerance)
+
+
+@pytest.mark.parametrize("text", NORMS)
+def test_a_norm_is_torchs_on_flat_tiny_and_offset_rows(text):
+    a, b = np.random.default_rng(0).normal(size=(2, 6, 8))
+    a = a * np.array([1, 0, 0, 1e-4, 1e6, 1])[:, None] + np.array([0, 0, 3, 0, 0, 1e3])[:, None]
+    compare(text, a, b, "float64", 1e-9)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"o.{name}(a)" for name in ACTIVATIONS),
+        "o.maximum(a, b)",
+        "o.minimum(b, a)",
+        "o.clamp(a, 0, 1)",
+        "a ** b",
+        "a ** 1.5",
+    ],
+)
+def test_nan_is_passed_on(text):
+    @rnngpu.cell(gates=1)
+    def cell(x, state, p):
+        return eval(text, {"o": ops, "a": x, "b": state[0] + 2}), state
+
+    assert np.isnan(
+        rnngpu.scan(cell, {"weight_ih": np.ones((1, 1))}, np.full((1, 1, 1), np.nan))[0]
+    )
