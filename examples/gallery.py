@@ -67,3 +67,32 @@ def slstm(x: Any, state: Any, p: Any) -> Any:
 
 
 CELLS = (minimal_gated_unit, light_gru, coupled_lstm, slstm)
+
+
+def train(cell: Any, updates: int, delay: int = 3, symbols: int = 8) -> tuple[float, float]:
+    """Teaches a cell to repeat its input after a delay, and gives the first and the last loss."""
+    import torch
+
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    rnn = rnngpu.nn.Recurrent(cell, symbols, 64, device=device)
+    head = torch.nn.Linear(64, symbols, device=device)
+    optimiser = torch.optim.Adam([*rnn.parameters(), *head.parameters()], lr=0.01)
+    losses = []
+    for _ in range(updates):
+        text = torch.randint(symbols, (16, 32), device=device)
+        y, _ = rnn(torch.nn.functional.one_hot(text, symbols).float())
+        guesses = head(y[delay:]).flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(guesses, text[:-delay].flatten())
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return losses[0], losses[-1]
+
+
+if __name__ == "__main__":
+    print("Learning to repeat a symbol three steps later. Guessing has a loss of 2.08.")
+    for own in CELLS:
+        first, last = train(own, updates=150)
+        print(f"{own.name:>18}: the loss falls from {first:.2f} to {last:.3f}")

@@ -61,3 +61,9 @@ def test_the_stabiliser_changes_nothing_but_keeps_float32_finite(shift):
     y, _, backward = rnngpu.scan_vjp(cell, single, x.astype(np.float32))
     assert_allclose(y[-1], h, rtol=0, atol=1e-4)  # float32 holds 200 to 1.5e-5
     assert all(np.isfinite(own).all() for own in backward(np.ones_like(y))[0].values())
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_each_cell_learns_to_remember(name):
+    first, last = example("gallery").train(gallery_cell(name), updates=150)
+    assert last < first / 10

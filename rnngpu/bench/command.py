@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rnngpu.bench import report
+from rnngpu.bench.cell_suite import CellSuite
+from rnngpu.bench.cell_workloads import CELL_GROUPS, CELL_WORKLOADS, with_plain_rows
 from rnngpu.bench.suite import Suite, failures_of
 from rnngpu.bench.survey import Record, measured_on
 from rnngpu.bench.target import Target
@@ -24,7 +26,7 @@ _SHAPE_FLAGS = ("cell", *_SIZES, "dtype", "bidirectional", "resets", "inference"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    names = ", ".join(ALL_WORKLOADS)
+    names = ", ".join([*ALL_WORKLOADS, *CELL_GROUPS])
     add("--workloads", type=named_workloads, metavar="A,B", help=f"from {names}")
     add("--device", choices=("cuda", "cpu"), help="default: the GPU, if torch finds one")
     add("--backend", choices=("cuda", "triton"), help="on a GPU; default: cuda, if it is usable")
@@ -46,28 +48,40 @@ def run(options: argparse.Namespace) -> tuple[Record, bool]:
     _require("torch", "torch")
     if options.chart:
         _require("matplotlib", "charts")
+    if options.chart and options.workloads and all(row.options for row in options.workloads):
+        raise ValueError("--chart draws the workloads beside torch's layers, which the cells lack")
     target = _target(options)
     standard = options.workloads or standard_workloads(target)
+    standard = [row for row in standard if not row.options] + with_plain_rows(standard)
     workloads = [own] if own else standard if target.on_gpu else [for_cpu(row) for row in standard]
     every_plan = options.plans or options.tune
 
     result = run_alone(measured_on, target)
-    suite = Suite(workloads, target, every_plan, Progress())
+    suite = Suite([row for row in workloads if not row.options], target, every_plan, Progress())
+    cells = CellSuite([row for row in workloads if row.options], target, every_plan, Progress())
     run_tasks(suite.compile_tasks(), usable_cores())
     suite.time_rows()
     suite.time_first_calls()
+    cells.run()
     rows = result["bench"] = list(suite.rows.values())
+    cell_rows = result["cells"] = list(cells.rows.values())
 
     title = result["gpu"] or "CPU, NumPy backend"
     title += ", Triton backend" * target.is_triton
-    print(f"\n{title}\n\n{report.pass_table(rows, every_plan)}\n")
-    print(f"{report.cost_table(rows, target.peer)}\n\n{report.speed_table(rows, target.peer)}")
-    failures = [failure for row in rows for failure in failures_of(row)]
+    print(f"\n{title}\n\n{report.pass_table(rows + cell_rows, every_plan)}")
+    if rows:
+        print(
+            f"\n{report.cost_table(rows, target.peer)}\n\n{report.speed_table(rows, target.peer)}"
+        )
+    if cell_rows:
+        print(f"\n{report.cell_table(cell_rows)}")
+    failures = [failure for row in rows + cell_rows for failure in failures_of(row)]
     try:
         if options.chart:
             report.draw_chart(rows, target.peer, title, options.chart)
         if options.tune:
-            print(f"\nRemembered {suite.tune()} winners. The times above are from before tuning.")
+            winners = suite.tune() + cells.tune()
+            print(f"\nRemembered {winners} winners. The times above are from before tuning.")
     except (OSError, RuntimeError) as error:
         failures.append(str(error))
     for failure in failures:
@@ -93,12 +107,13 @@ def standard_workloads(target: Target) -> list[Workload]:
 
 
 def named_workloads(text: str) -> list[Workload]:
-    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+    known, words = ALL_WORKLOADS | CELL_WORKLOADS, map(str.strip, text.split(","))
+    names = list(dict.fromkeys(name for word in words for name in CELL_GROUPS.get(word, [word])))
     for name in names:
-        if name not in ALL_WORKLOADS:
-            choices = ", ".join(ALL_WORKLOADS)
+        if name not in known:
+            choices = ", ".join([*ALL_WORKLOADS, *CELL_GROUPS])
             raise argparse.ArgumentTypeError(f"got {name!r}; choose from {choices}")
-    return [ALL_WORKLOADS[name] for name in names]
+    return [known[name] for name in names]
 
 
 def positive(text: str) -> int:

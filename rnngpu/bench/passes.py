@@ -7,7 +7,7 @@ float64. Every plan then runs the recorded job, and must reproduce its results.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rnngpu.arrays import Array, Kit
 from rnngpu.backends.base import Backend, Job, Matmul, Plan, Problem
+from rnngpu.bench.cell_contest import cell_contest_for
 from rnngpu.bench.contest import contest_for, relative_error, require_close
 from rnngpu.bench.target import Target
 from rnngpu.bench.timing import clock_for, interleaved
@@ -35,6 +36,7 @@ class _Recorder:
 
     def __init__(self, backend: Backend, problems: dict[str, Problem]) -> None:
         self.backend, self.problems = backend, problems
+        self.eligible = {name: eligible_plans(backend, own) for name, own in problems.items()}
         self.recordings: dict[str, _Recording] = {}
         self.products: list[tuple[Kit, Matmul]] = []
 
@@ -68,7 +70,7 @@ class _Recorder:
 def time_plan(workload: Workload, target: Target, name: str, rank: int) -> dict[str, Any]:
     """Checks and times the plan of this rank, in the pass of this name."""
     job, plan = _restored_job(workload, target, name, rank)
-    recorder = _recorded(workload, target)
+    recorder = recorded(workload, target)
     target.backend.run(plan, job)
     got, expected = _results(job, recorder.problems[name]), recorder.recordings[name].results
     try:
@@ -91,7 +93,7 @@ def time_exchange(workload: Workload, target: Target, name: str, rank: int) -> d
 
 def time_products(workload: Workload, target: Target) -> dict[str, Any]:
     """Products of one shape are timed once."""
-    recorder = _recorded(workload, target)
+    recorder = recorded(workload, target)
     problem = recorder.problems["forward"]
     records: dict[str, dict[str, Any]] = {}
     for kit, product in recorder.products:
@@ -109,28 +111,39 @@ def time_products(workload: Workload, target: Target) -> dict[str, Any]:
 
 def _input_seconds(workload: Workload, target: Target) -> float:
     """Of the first layer's input products, which come first."""
-    recorder = _recorded(workload, target)
+    recorder = recorded(workload, target)
     kits, products = zip(*recorder.products[: workload.directions], strict=True)
     problem = recorder.problems["forward"]
     call = partial(target.backend.matmul, kits[0], products, problem.dtype, problem.tf32)
     return _device_seconds(target, call)
 
 
-@lru_cache(maxsize=1)
-def _recorded(workload: Workload, target: Target) -> _Recorder:
-    contest = contest_for(workload, target.torch_device)
+def recorded(workload: Workload, target: Target) -> _Recorder:
+    """The cells' rows are small and are prepared ahead. Of the others, only the last is kept."""
+    return (_record_once if workload.options else _record_last)(workload, target)
+
+
+def _record(workload: Workload, target: Target) -> _Recorder:
     recorder = _Recorder(target.backend, problems_of(workload, target.backend))
     with selected(Selection(recorder.name, cast(Backend, recorder), check=False)):
-        contest.check(contest.ours())
+        if workload.options:
+            own = cell_contest_for(workload, target.torch_device)
+            own.verify(own.ours)
+        else:
+            contest = contest_for(workload, target.torch_device)
+            contest.check(contest.ours())
     return recorder
+
+
+_record_once, _record_last = cache(_record), lru_cache(maxsize=1)(_record)
 
 
 @torch.no_grad()
 def _restored_job(workload: Workload, target: Target, name: str, rank: int) -> tuple[Job, Plan]:
     """The job as it first was, with NaN in all that it is to fill."""
-    recorder = _recorded(workload, target)
+    recorder = recorded(workload, target)
     job, loaded, _ = recorder.recordings[name]
-    plan = eligible_plans(target.backend, recorder.problems[name])[rank]
+    plan = recorder.eligible[name][rank]
     written = [job.buffers[key] for key in _stored(recorder.problems[name])]
     for array in (*written, *job.final, *(() if job.sums is None else (job.sums,))):
         torch.as_tensor(array).fill_(torch.nan)

@@ -46,7 +46,7 @@ def speed_table(rows: Sequence[Record], peer: str) -> str:
             "vs loop": _times(ratio(row, "loop_ms")),
             "vs stepwise": _times(ratio(row, "stepwise_ms")),
             "over floor": _times(over_floor(row)),
-            "plans": "/".join(plan["plan"].split()[0].rstrip(":,") for plan in _chosen(row)),
+            "plans": _kinds(row),
         }
         for row in rows
     ]
@@ -56,6 +56,28 @@ def speed_table(rows: Sequence[Record], peer: str) -> str:
         "vs graph": _times(geometric_mean(rows, graph, "ours_graph_ms")),
     }
     return _table([*lines, mean] if len(rows) > 1 else lines)
+
+
+def cell_table(rows: Sequence[Record]) -> str:
+    """`over plain` is for each exchange. The other ratios are a peer's time over ours."""
+    return _table(
+        [
+            {
+                "workload": row["name"],
+                "ours ms": _with_spread(row, "ours"),
+                "graph ms": _figure(row.get("ours_graph_ms")),
+                "exchanges": "+".join(map(str, row["exchanges"].values())),
+                "over plain": _times(row.get("over_plain")),
+                "in graphs": _times(row.get("graph_over_plain")),
+                "loop ms": _figure(row.get("loop_ms")),
+                "vs loop": _times(ratio(row, "loop_ms")),
+                "compiled ms": _figure(row.get("compiled_graph_ms")),
+                "vs compiled": _times(ratio(row, "compiled_graph_ms", "ours_graph_ms")),
+                "plans": _kinds(row),
+            }
+            for row in rows
+        ]
+    )
 
 
 def cost_table(rows: Sequence[Record], peer: str) -> str:
@@ -134,6 +156,10 @@ def draw_chart(rows: Sequence[Record], peer: str, title: str, path: Path) -> Non
 
 def _chosen(row: Record) -> list[Record]:
     return [plan for plan in row["plans"] if plan["rank"] == 0]
+
+
+def _kinds(row: Record) -> str:
+    return "/".join(plan["plan"].split()[0].rstrip(":,") for plan in _chosen(row))
 
 
 def _figure(value: float | None) -> str:

@@ -20,6 +20,8 @@ SECONDS = 60.0  # for one task
 class Suite:
     """`rows` fills as the tasks end. `on_figures` is called with each row that has changed."""
 
+    _times_exchanges = True
+
     def __init__(
         self,
         workloads: Sequence[Workload],
@@ -45,7 +47,7 @@ class Suite:
             return
         for workload, row in self.rows.items():
             for plan in row["plans"]:
-                for bare in (False, True)[: 1 + ("memory_us" in plan)]:
+                for bare in self._forms(plan):
                     arguments = (workload, self.target, plan["pass"], plan["rank"], bare)
                     done = partial(self._note_plan, row, plan, bare)
                     yield Task(compile_plan, arguments, done, SECONDS * self.target.patience)
@@ -96,15 +98,23 @@ class Suite:
                     yield task(f"{name}_graph", "calls.graphs", (name,))
         if self.target is Target.TRITON:
             yield task("stepwise", "calls.stepwise")
+        yield from self._pass_tasks(workload)
+
+    def _pass_tasks(self, workload: Workload) -> Iterator[Task]:
+        row, task = self.rows[workload], partial(self._task, workload)
         yield task("products", "passes.time_products")
         if "products" not in row:
             return
         for plan in row["plans"]:
-            for bare in (False, True)[: 1 + ("memory_us" in plan)]:
+            for bare in self._forms(plan):
                 if "failure" not in plan and not (bare and "bare_failure" in plan):
                     function = "passes.time_exchange" if bare else "passes.time_plan"
                     timing = task("plan", function, plan["pass"], plan["rank"])
                     yield timing._replace(done=partial(self._note_plan, row, plan, bare))
+
+    def _forms(self, plan: Record) -> tuple[bool, ...]:
+        """Whether each form to time is the bare one, which only a persistent plan has."""
+        return (False, True) if self._times_exchanges and "memory_us" in plan else (False,)
 
     def _task(self, workload: Workload, label: str, function: str, *arguments: Any) -> Task:
         done = partial(self._note, self.rows[workload], label)

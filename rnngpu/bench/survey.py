@@ -49,12 +49,15 @@ def list_plans(workload: Workload, target: Target) -> list[Record]:
 
 def compile_plan(workload: Workload, target: Target, name: str, rank: int, bare: bool) -> Record:
     """Leaves the plan's kernels in the disk cache, where the process that times it finds them."""
-    backend: Any = target.backend
-    loader = backend.runtime if target.is_triton else backend.driver
-    plan: Any = eligible_plans(backend, problems_of(workload, backend)[name])[rank]
-    for spec in (plan.bare() if bare else plan).kernels:
-        loader.load(spec)
+    plan: Any = eligible_plans(target.backend, problems_of(workload, target.backend)[name])[rank]
+    load_kernels(plan.bare() if bare else plan, target)
     return {}
+
+
+def load_kernels(plan: Any, target: Target) -> None:
+    backend: Any = target.backend
+    for spec in plan.kernels:
+        (backend.runtime if target.is_triton else backend.driver).load(spec)
 
 
 def remember_winners(winners: Sequence[tuple[Workload, Record]], target: Target) -> None:

@@ -29,6 +29,7 @@ class Task(NamedTuple):
     done: Callable[[Any], None]  # called in the parent, with the result or a `Failure`
     seconds: float = 60.0
     fresh: bool = False  # needs a process that runs nothing else
+    then: Iterable[Task] = ()  # run alone once all others have ended, in this process if it lives
 
 
 class Failure(NamedTuple):
@@ -43,8 +44,25 @@ def run_tasks(tasks: Iterable[Task], workers: int = 1, deadline: float = math.in
 
     A task is drawn only once a worker is free, so with one worker it may depend on the last.
     """
-    waiting = iter(tasks)
     idle: list[_Worker] = []
+    try:
+        for worker, following in _run(tasks, workers, deadline, idle):
+            own = [idle.pop(idle.index(worker))] if worker in idle else []
+            try:
+                _run(following, 1, deadline, own)
+            finally:
+                idle += own
+    finally:
+        for worker in idle:
+            worker.stop()
+
+
+def _run(
+    tasks: Iterable[Task], workers: int, deadline: float, idle: list[_Worker]
+) -> list[tuple[_Worker, Iterable[Task]]]:
+    """Gives the tasks that follow these, each with the worker that is prepared for them."""
+    waiting = iter(tasks)
+    later: list[tuple[_Worker, Iterable[Task]]] = []
     busy: dict[_Worker, tuple[Task, float]] = {}
     try:
         while True:
@@ -55,8 +73,9 @@ def run_tasks(tasks: Iterable[Task], workers: int = 1, deadline: float = math.in
                 worker = idle.pop() if idle and not task.fresh else _Worker()
                 busy[worker] = task, min(time.monotonic() + task.seconds, deadline)
                 worker.send(task)
+                later += [(worker, task.then)] if task.then else []
             if not busy:
-                return
+                return later
             soonest = min(limit for _, limit in busy.values())
             ready = wait([own.connection for own in busy], max(soonest - time.monotonic(), 0))
             for worker, (task, limit) in list(busy.items()):
@@ -75,7 +94,7 @@ def run_tasks(tasks: Iterable[Task], workers: int = 1, deadline: float = math.in
                     idle.append(worker)
                 task.done(result)
     finally:
-        for worker in (*idle, *busy):
+        for worker in busy:
             worker.stop()
 
 

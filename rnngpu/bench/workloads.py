@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from rnngpu import cells
 from rnngpu.backends.base import Backend, Plan, Problem, Unsupported
+from rnngpu.checks.cases import Case
+from rnngpu.checks.parity import request_of
 from rnngpu.dispatch import Request, candidates
 from rnngpu.trace.step import Form
 
@@ -22,6 +24,12 @@ class Workload(NamedTuple):
     layers: int = 1
     bidirectional: bool = False
     resets: bool = False
+    options: str = ""  # only in a row of the cells, which names them and `cell` as a `Case` does
+
+    @property
+    def case(self) -> Case:
+        sizes = self.hidden, self.batch, self.steps
+        return Case(self.cell, "tf32", *sizes, features=self.inputs, options=self.options)
 
     @property
     def tokens(self) -> int:
@@ -34,6 +42,7 @@ class Workload(NamedTuple):
     def __str__(self) -> str:
         stack = f"{self.layers} × " if self.layers > 1 else ""
         layer = f"{stack}{'bidirectional ' * self.bidirectional}{self.cell}"
+        layer += f" with {self.options}" * (self.options not in ("", "none"))
         sizes = f"T={self.steps} B={self.batch} I={self.inputs} H={self.hidden}"
         mode = "training" if self.training else "inference"
         return f"{layer}{' with resets' * self.resets}, {sizes}, {self.dtype} {mode}"
@@ -82,7 +91,10 @@ def for_emulator(workload: Workload) -> Workload:
 
 def problems_of(workload: Workload, backend: Backend) -> dict[str, Problem]:
     """By pass, at torch's default precision, which allows TF32. These are the first layer's."""
-    form = Form(getattr(cells, workload.cell.lower()), workload.hidden, resets=workload.resets)
+    if workload.options:
+        form = request_of(workload.case).form
+    else:
+        form = Form(getattr(cells, workload.cell.lower()), workload.hidden, resets=workload.resets)
     request = Request(
         form,
         workload.batch,

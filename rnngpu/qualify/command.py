@@ -10,12 +10,14 @@ from itertools import chain
 from pathlib import Path
 
 from rnngpu.bench import report as tables
+from rnngpu.bench.cell_suite import CellSuite
+from rnngpu.bench.cell_workloads import CELL_WORKLOADS, with_plain_rows
 from rnngpu.bench.command import Progress, named_workloads, positive, standard_workloads
 from rnngpu.bench.suite import Suite, failures_of
 from rnngpu.bench.survey import Record, measured_on
 from rnngpu.bench.target import Target
 from rnngpu.bench.workers import Task, run_alone, run_tasks, usable_cores
-from rnngpu.bench.workloads import for_emulator
+from rnngpu.bench.workloads import Workload, for_emulator
 from rnngpu.checks.cases import Case, full_cases, small_cases
 from rnngpu.checks.option_cases import all_full_cases, gallery_cases, option_cases
 from rnngpu.files import writable_path
@@ -26,8 +28,8 @@ from rnngpu.qualify.report import Report
 from rnngpu.qualify.sanitizers import sanitizer_tasks
 from rnngpu.qualify.tally import Tally, failure_lines, is_clean, summary
 
-PARTS = ("primitives", "parity", "sanitizers", "bench")
-TRITON_PARTS = ("parity", "bench")
+PARTS = ("primitives", "parity", "sanitizers", "bench", "cells")
+TRITON_PARTS = ("parity", "bench", "cells")  # the last only if named, as it is slow to compile
 TRITON_CASES = 50  # of the plain cells; each takes most of a minute to compile
 CHECKS_SHARE = 0.55  # of the time limit, if the workloads are to be timed afterwards
 FAILURES_SHOWN = 12
@@ -37,9 +39,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 1 if anything failed or was left undone, and 2 if nothing could run."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    parts = TRITON_PARTS if options.backend == "triton" else PARTS
+    parts: Sequence[str] = TRITON_PARTS if options.backend == "triton" else PARTS
     for part in set(options.parts) - set(parts):
         parser.error(f"there is no part {part!r}; choose from {', '.join(parts)}")
+    if options.workloads:
+        kinds = {"cells" if workload.options else "bench" for workload in options.workloads}
+        for part in {"bench", "cells"}.intersection(options.parts) - kinds:
+            parser.error(f"--workloads names no row of the part {part!r}")
+        parts = tuple(part for part in parts if part in kinds or part not in ("bench", "cells"))
+    elif options.backend == "triton":
+        parts = parts[:-1]
     options.parts = options.parts or parts
     if options.out is None and (options.emulator or not QUALIFIED.parent.is_dir()):
         parser.error("--out is needed on the emulator, and outside a checkout")
@@ -83,6 +92,7 @@ class _Qualification:
     def run(self) -> bool:
         self._say(f"qualifying {self.report.head['gpu']} with {usable_cores()} workers")
         suite = self._suite() if "bench" in self.parts else None
+        cells = self._cell_suite() if "cells" in self.parts else None
         try:
             self._check(suite.compile_tasks() if suite else ())
             if suite:
@@ -90,20 +100,30 @@ class _Qualification:
                 self._say("timed the workloads")
                 if not self.options.no_first_call:
                     suite.time_first_calls(self.deadline)
+            if cells:
+                cells.run(self.deadline)
+                self._say("timed the cells")
             self.report.finished = True
         finally:
             self.report.save()
-        return self._conclude(list(suite.rows.values()) if suite else [])
+        return self._conclude(*(list(own.rows.values()) if own else [] for own in (suite, cells)))
 
     def _suite(self) -> Suite:
         workloads = self.options.workloads or standard_workloads(self.target)
-        if self.target.is_rehearsal:
-            workloads = [for_emulator(workload) for workload in workloads]
-        return Suite(workloads, self.target, True, self._note_row)
+        own = self._sized([workload for workload in workloads if not workload.options])
+        return Suite(own, self.target, True, self._note_row)
+
+    def _cell_suite(self) -> CellSuite:
+        """A rehearsal takes only the chosen plans, since the emulator is slow to compile."""
+        own = self._sized(with_plain_rows(self.options.workloads or CELL_WORKLOADS.values()))
+        return CellSuite(own, self.target, not self.target.is_rehearsal, self._note_row)
+
+    def _sized(self, workloads: list[Workload]) -> list[Workload]:
+        return list(map(for_emulator, workloads)) if self.target.is_rehearsal else workloads
 
     def _check(self, compiling: Iterable[Task]) -> None:
         """Compiling goes before parity, so that too little time costs cases and not rows."""
-        share = CHECKS_SHARE if "bench" in self.parts else 1
+        share = CHECKS_SHARE if {"bench", "cells"}.intersection(self.parts) else 1
         deadline = self.started + share * self.options.seconds
         tasks: list[Iterable[Task]] = []
         if "primitives" in self.parts:
@@ -134,9 +154,9 @@ class _Qualification:
             raise RuntimeError(f"no parity case has any of {words} in its name")
         return matching[: self.options.cases]
 
-    def _conclude(self, rows: list[Record]) -> bool:
+    def _conclude(self, rows: list[Record], cells: list[Record]) -> bool:
         failures = [line for record in self.checked.values() for line in failure_lines(record)]
-        failures += [line for row in rows for line in failures_of(row)]
+        failures += [line for row in rows + cells for line in failures_of(row)]
         for line in failures[:FAILURES_SHOWN]:
             print(f"FAILED {line[:300]}")
         if len(failures) > FAILURES_SHOWN:
@@ -149,6 +169,8 @@ class _Qualification:
             print(summary(name, record))
         if rows:
             print(f"\n{tables.speed_table(rows, self.target.peer)}")
+        if cells:
+            print(f"\n{tables.cell_table(cells)}")
         return not failures and all(map(is_clean, self.checked.values()))
 
     def _tally(self, part: str) -> Tally:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from rnngpu.bench.cell_workloads import CELL_WORKLOADS
 from rnngpu.bench.survey import Record
 from rnngpu.bench.workloads import ALL_WORKLOADS
 from rnngpu.files import write_json
@@ -33,6 +34,8 @@ class Report:
         }
         rows = [self.rows[name] for name in ALL_WORKLOADS if name in self.rows]
         whole = {"finished": self.finished, "check": check | self.parts, "bench": rows}
+        if cells := [self.rows[name] for name in CELL_WORKLOADS if name in self.rows]:
+            whole["cells"] = cells
         write_json(self.path, self.head | whole)
         self._saved_at = time.monotonic()
 
@@ -45,7 +48,8 @@ class Report:
             earlier = json.loads(self.path.read_bytes())
             if all(earlier[key] == value for key, value in self.head.items()):
                 parts = {key: own for key, own in earlier["check"].items() if isinstance(own, dict)}
-                return parts, {row["name"]: row for row in earlier["bench"]}
+                rows = earlier["bench"] + earlier.get("cells", [])
+                return parts, {row["name"]: row for row in rows}
         except (OSError, ValueError, KeyError, TypeError):
             pass
         return {}, {}

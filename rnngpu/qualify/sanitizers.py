@@ -25,7 +25,7 @@ from rnngpu.qualify.tally import Tally
 
 SECONDS = 60.0
 GRACE_SECONDS = 4.0
-CASES_A_KIND = 2
+CASES_A_KIND = 3
 
 # Ragged sizes, since overruns happen at the edges. A kind takes the first cases that offer it.
 _CASES = tuple(
@@ -34,6 +34,7 @@ _CASES = tuple(
     for case in (
         Case("lstm", "tf32", batch=11, direction="both", time="lengths+mask+resets"),
         Case("gru_reset_before", "float16", batch=3, time="packed"),
+        Case("lstm", "float16", batch=5, time="mask", options="layer_norm+zoneout"),
     )
 )
 

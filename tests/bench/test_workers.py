@@ -85,3 +85,17 @@ def test_a_lone_call_gives_its_result_or_raises():
     assert run_alone(pow, 2, 5) == 32
     with pytest.raises(RuntimeError, match="exit code 3"):
         run_alone(os._exit, 3)
+
+
+def test_following_tasks_run_last_and_in_the_process_that_was_prepared():
+    ended = []
+
+    def noting(label, *then):
+        return Task(os.getpid, (), lambda result: ended.append((label, result)), then=then)
+
+    crash = Task(os._exit, (1,), lambda result: None)
+    run_tasks([noting("a", noting("a1"), crash, noting("a2")), noting("b", noting("b1"))], 2)
+    process = dict(ended)
+    assert [label for label, _ in ended[2:]] == ["a1", "a2", "b1"]
+    assert process["a"] == process["a1"] != process["b"] == process["b1"]
+    assert process["a2"] not in (process["a"], process["b"])

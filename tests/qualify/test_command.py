@@ -36,6 +36,18 @@ def test_a_rehearsal_saves_the_checks_and_a_time_for_every_plan(tmp_path, capsys
     assert capsys.readouterr().out.splitlines()[-1].startswith("rmvpe")
 
 
+@needs_emulator
+def test_a_rehearsal_of_the_cells_saves_a_row_beside_its_plain_one(tmp_path, capsys):
+    options = "--workloads", "rnn_sigmoid_128", "--seconds", "3000"
+    code, report = rehearse(tmp_path, "cells", *options)
+    assert code == 0, capsys.readouterr().out
+    plain, row = report["cells"]
+    assert row["plain"] == [plain["name"]]
+    assert min(row[key] for key in ("over_plain", "graph_over_plain", "loop_ms")) > 0
+    assert row["compiled_graph_ms"] > 0
+    assert all(plan["us"] > 0 for plan in row["plans"])
+
+
 @pytest.mark.exhaustive
 @pytest.mark.triton
 @pytest.mark.skipif(HAS_GPU or not find_spec("triton"), reason="needs Triton's interpreter")
@@ -85,6 +97,7 @@ def test_without_a_gpu_it_says_so_and_saves_nothing(tmp_path, capsys):
         (["--backend", "triton", "sanitizers"], "there is no part 'sanitizers'"),
         (["--emulator"], "--out is needed"),
         (["--seconds", "0"], "at least 1"),
+        (["cells", "--workloads", "kokoro"], "names no row of the part 'cells'"),
         (["--workloads", "kokoro,other"], "got 'other'"),
     ],
 )
