@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnngpu.arrays import HostArray
+from rnngpu.arrays import HOST, HostArray
 from rnngpu.backends.base import Layout
 from rnngpu.nn.kit import TorchKit
-from rnngpu.timeline import checked_lengths
+from rnngpu.timeline import Timeline, check_rows, checked_lengths, padded_timeline
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -27,6 +28,21 @@ def check_input(x: Any, ranks: tuple[int, ...], features: int, rank_error: type[
         raise rank_error(f"input must have {expected} dimensions, got shape {tuple(shape)}")
     if shape[-1] != features:
         raise RuntimeError(f"input has {shape[-1]} features, but input_size is {features}")
+
+
+@lru_cache(maxsize=1024)
+def full_timeline(
+    shape: tuple[int, ...], batch_first: bool, reverse: tuple[bool, ...]
+) -> tuple[Timeline, tuple[int, ...]]:
+    """For an input that skips no step, and so needs no array; and its batch axis, if it has one."""
+    if len(shape) == 2:
+        layout = Layout(shape[0], 1)
+    else:
+        layout = Layout(shape[1], shape[0], True) if batch_first else Layout(shape[0], shape[1])
+    if not layout.steps:
+        raise RuntimeError(f"input must have at least one step, got shape {tuple(shape)}")
+    check_rows("input", layout.rows)
+    return padded_timeline(HOST, layout, reverse), (layout.batch,) * (len(shape) - 2)
 
 
 def checked_states(

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rnngpu.backends.base import Layout
 from rnngpu.cells import gru, lstm, rnn
 from rnngpu.nn import arguments
 from rnngpu.nn.kit import torch_kit
@@ -22,7 +21,6 @@ from rnngpu.nn.stack import (
     stack_of,
     variant_of,
 )
-from rnngpu.timeline import check_rows, padded_timeline
 from rnngpu.trace.cell import OPTIONAL_BIASES, Cell
 
 
@@ -60,11 +58,9 @@ class SingleStep(torch.nn.RNNCellBase):
             if isinstance(state, Tensor) and state.dim() not in (1, 2):
                 raise ValueError(f"hx must have 1 or 2 dimensions, got shape {tuple(state.shape)}")
         weights, dtype = read_weights(self, stack, input, RuntimeError)
-        axes = (input.shape[0],) if input.dim() == 2 else ()
+        timeline, axes = arguments.full_timeline((1, *input.shape), False, (False,))
         initial = arguments.checked_states(hx, axes, stack.signature.states, input, dtype)
-        kit, layout = torch_kit(input.device), Layout(1, axes[0] if axes else 1)
-        check_rows("input", layout.batch)
-        timeline = padded_timeline(kit, layout, (False,))
+        kit = torch_kit(input.device)
         training = is_differentiated(*weights, input, *initial)
         # Stock cells are plain matrix products, and follow their switch, which is off by default.
         request = request_of(stack, timeline, dtype, "matmul", training)

@@ -27,8 +27,9 @@ class Site(NamedTuple):
 
 def infer(site: Site, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
     """The output and the wide final states, with nothing kept."""
-    x, weights = _autocast(site.call, x, tensors[site.states :])
-    return _forward(site, x, tensors[: site.states], weights)[0]
+    call, _, states, _, _ = site
+    x, weights = _autocast(call, x, tensors[states:])
+    return _forward(site, x, tensors[:states], weights)[0]
 
 
 def record(site: Site, x: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
@@ -106,13 +107,20 @@ def _autocast(call: Call, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor,
 def _forward(
     site: Site, x: Tensor, initial: Sequence[Tensor | None], weights: Sequence[Tensor]
 ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-    y, final, saved = site.call.forward(
-        _by_direction(site, weights), _as_rows(x), _in_three_axes(site, initial), site.inputs
+    call, _, _, state_axes, inputs = site
+    shape, has_three_axes = x.shape, len(state_axes) == 2
+    y, final, saved = call.forward(
+        _by_direction(site, weights),
+        x.flatten(0, 1) if len(shape) == 3 else _as_rows(x),
+        initial if has_three_axes else _in_three_axes(site, initial),
+        inputs,
     )
     # A view could be neither edited nor detached in place, so these are reshaped where they lie.
-    if x.dim() != 2:
-        y.resize_(*x.shape[:-1], y.shape[1])
-    return (y, *_in_callers_axes(site, final)), saved
+    if len(shape) == 3:
+        y.resize_(shape[0], shape[1], y.shape[1])
+    elif len(shape) == 1:
+        y.resize_(y.shape[1])
+    return (y, *(final if has_three_axes else _in_callers_axes(site, final))), saved
 
 
 def _backward(

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from rnngpu.backends.base import Layout
 from rnngpu.engine import NO_INPUTS
 from rnngpu.nn import arguments
 from rnngpu.nn.inputs import checked_inputs
@@ -137,8 +136,7 @@ class SequenceModule(torch.nn.Module):
         else:
             x = input
             arguments.check_input(x, (2, 3), self.input_size, ValueError)
-            layout = self._layout(x.shape)
-            batch_axis = (layout.batch,) if x.dim() == 3 else ()
+            timeline, batch_axis = arguments.full_timeline(x.shape, self.batch_first, reverse)
 
         weights, dtype = read_weights(self, stack, x, ValueError)
         axes, widths = (stack.layers * stack.directions, *batch_axis), stack.signature.states
@@ -153,7 +151,8 @@ class SequenceModule(torch.nn.Module):
             if hx is not None and input.sorted_indices is not None:
                 order = input.sorted_indices
                 initial = [None if s is None else s.index_select(1, order) for s in initial]
-        else:
+        elif lengths is not None or mask is not None or resets is not None:
+            layout = timeline.layout
             if lengths is not None:
                 lengths = arguments.placed_lengths(lengths, layout, kit, bool(batch_axis))
             if mask is not None:
@@ -164,15 +163,3 @@ class SequenceModule(torch.nn.Module):
         request = request_of(stack, timeline, dtype, "rnn", training, all_states)
         state_axes = (stack.directions, *batch_axis)
         return Prepared(stack, kit, timeline, request, x, initial, weights, state_axes, given)
-
-    def _layout(self, shape: torch.Size) -> Layout:
-        if len(shape) == 2:
-            layout = Layout(shape[0], 1)
-        elif self.batch_first:
-            layout = Layout(shape[1], shape[0], True)
-        else:
-            layout = Layout(shape[0], shape[1])
-        if not layout.steps:
-            raise RuntimeError(f"input must have at least one step, got shape {tuple(shape)}")
-        check_rows("input", layout.steps * layout.batch)
-        return layout

@@ -10,8 +10,10 @@ import torch
 import rnngpu
 from rnngpu import ops
 from rnngpu.nn import Recurrent
+from tests.emulator import emulated
+from tests.hardware import needs_emulator
 from tests.nn.loop import with_gradients
-from tests.nn.support import DEVICES, assert_close
+from tests.nn.support import DEVICES, assert_close, fp32_precision
 
 BACKENDS = {"cuda": "//", "triton": "#", "numpy": "#"}
 PLAIN = ("plain", "w", "v", "s", "t")
@@ -49,6 +51,15 @@ def trained(names, device):
 @pytest.mark.parametrize("names", HOSTILE, ids=ascii)
 def test_no_name_changes_a_result(names, device):
     assert_close(trained(names, device), trained(PLAIN, device), 0)
+
+
+@needs_emulator
+@pytest.mark.parametrize("kind", ["block", "stepwise"])
+def test_no_name_misleads_the_cuda_launchers(kind):
+    expected = trained(PLAIN, "cpu")
+    with fp32_precision("rnn", "ieee"), emulated(accept=lambda plan: plan.name == kind):
+        for names in HOSTILE:
+            assert_close(trained(names, "cpu"), expected)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
