@@ -41,9 +41,16 @@ KERNEL(PROBE_THREADS) void probe_doubles(GRID_CONSTANT Probe probe) {
         const double x = reinterpret_cast<const double*>(probe.input)[i];
         output[i] = exp_exact(x);
         output[probe.count + i] = tanh_exact(x);
-        output[2 * probe.count + i] = log_exact(x);
-        output[3 * probe.count + i] = log1p_exact(x);
-        output[4 * probe.count + i] = sqrt_exact(x);
+    }
+}
+
+KERNEL(PROBE_THREADS) void probe_logarithms(GRID_CONSTANT Probe probe) {
+    double* output = reinterpret_cast<double*>(probe.output);
+    for (int i = thread_index(); i < probe.count; i += PROBE_THREADS) {
+        const double x = reinterpret_cast<const double*>(probe.input)[i];
+        output[i] = log_exact(x);
+        output[probe.count + i] = log1p_exact(x);
+        output[2 * probe.count + i] = sqrt_exact(x);
     }
 }
 

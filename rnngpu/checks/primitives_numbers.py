@@ -39,10 +39,13 @@ def probe_floats(rig: Rig) -> Iterator[Finding]:
 
 def probe_doubles(rig: Rig) -> Iterator[Finding]:
     x = np.linspace(-30, 30, 500)
-    rows = rig.run(probe_spec("doubles"), (1, 1), x, 10 * x.size, x.size).view(np.float64)
-    functions = (np.exp, np.tanh, np.log, np.log1p, np.sqrt)
-    for function, row in zip(functions, rows.reshape(5, -1), strict=True):
-        yield _close(f"{function.__name__}_exact", row, function(x), 2.0**-50)
+    probes = {"doubles": (np.exp, np.tanh), "logarithms": (np.log, np.log1p, np.sqrt)}
+    for name, functions in probes.items():
+        words = rig.run(probe_spec(name), (1, 1), x, 2 * len(functions) * x.size, x.size)
+        for function, row in zip(
+            functions, words.view(np.float64).reshape(-1, x.size), strict=True
+        ):
+            yield _close(f"{function.__name__}_exact", row, function(x), 2.0**-50)
 
 
 def probe_mma(rig: Rig) -> Iterator[Finding]:

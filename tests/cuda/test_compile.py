@@ -12,6 +12,7 @@ from rnngpu.backends.cuda.sass import time_loop
 from rnngpu.backends.cuda.sources import kernel_text
 from rnngpu.bench.workloads import WORKLOADS, eligible_plans, problems_of
 from rnngpu.checks.cases import Case
+from rnngpu.checks.gallery import GALLERY
 from rnngpu.checks.parity import request_of
 from rnngpu.checks.primitives_rig import probe_spec
 from rnngpu.dispatch import candidates
@@ -215,3 +216,27 @@ def test_the_options_are_those_that_a_raw_kernel_gets(monkeypatch):
         cupy._core.core.compile_with_cache("", arch="90", prepend_cupy_headers=False)
     options = {option for option in reached.value.args[0] if not option.startswith("-I")}
     assert options == {*CUPY_OPTIONS, "-arch"}
+
+
+_EVERY_OPTION = "layer_norm+recurrent_dropout+zoneout"
+VARIANTS = [
+    *((cell, "none") for cell in (*GALLERY, "lstm_projected", "gru_reset_before")),
+    *(("lstm", option) for option in ("peephole", "recurrent_dropout", "zoneout")),
+    *((cell, "layer_norm") for cell in ("lstm", "gru", "rnn_tanh")),
+    ("lstm_projected", f"peephole+{_EVERY_OPTION}"),
+    ("gru_reset_before", _EVERY_OPTION),
+]
+
+
+@pytest.mark.parametrize("hidden", [128, 256, 512])
+@pytest.mark.parametrize(("cell", "options"), VARIANTS)
+def test_the_variants_and_the_gallery_build_cleanly_for_an_h100(cell, options, hidden):
+    passes = offers(H100, Case(cell, "tf32", hidden, batch=32, options=options))
+    assert_fit([plans[0] for plans in passes], H100)
+
+
+@pytest.mark.parametrize("device", [T4, H100], ids=label)
+@pytest.mark.parametrize("precision", ["float16", "float64"])
+def test_the_stepwise_kernel_for_norms_builds_cleanly(device, precision):
+    passes = offers(device, Case("lstm", precision, 4096, options="layer_norm"))
+    assert_fit([plans[0] for plans in passes], device)

@@ -5,14 +5,17 @@ import zlib
 import numpy as np
 import pytest
 
-from rnngpu.checks.cases import Case, full_cases, small_cases
+from rnngpu.checks.cases import Case, small_cases
+from rnngpu.checks.option_cases import all_full_cases, all_small_cases
 from rnngpu.checks.parity import checks_for, forced_route, run_case, run_check
 from tests.emulator import H100, MIG_SLICE, T4, emulated
 from tests.hardware import CPU_KIT, HAS_GPU, cuda, needs_emulator
 
 with cuda() as (BACKEND, _):
-    CHECKS = checks_for(BACKEND, full_cases() if HAS_GPU else small_cases())
-    REPEATED = checks_for(BACKEND, small_cases()[:4])
+    CHECKS = checks_for(BACKEND, all_full_cases() if HAS_GPU else all_small_cases())
+    REPEATED = checks_for(
+        BACKEND, [*small_cases()[:4], Case("lstm", "tf32", 45, options="layer_norm")]
+    )
 
 
 def emulated_checks(device, *cases):
@@ -62,6 +65,8 @@ CROWDED = [
         Case("lstm", "float16", 272, batch=5, steps=3),  # more weights than the registers hold
         Case("lstm", "tf32", 40, batch=75, steps=4, direction="both", time="lengths"),
         Case("gru_reset_before", "float16", 24, batch=141, steps=4, time="packed"),
+        Case("lstm", "tf32", 40, batch=75, steps=4, time="lengths", options="layer_norm+zoneout"),
+        Case("gru", "float16", 272, batch=3, steps=3, time="packed", options="layer_norm"),
     ),
     *emulated_checks(MIG_SLICE, Case("gru", "float16", 200, batch=9, steps=4, time="resets")),
     *emulated_checks(T4, Case("lstm", "bfloat16", 24, steps=4, time="mask")),
@@ -71,6 +76,10 @@ RAGGED = emulated_checks(
     Case("lstm", "float16", 37, batch=11, steps=3, direction="both", time="packed"),
     Case("gru_reset_before", "tf32", 21, steps=3, time="lengths+mask+resets", batch_first=True),
     Case("lstm_projected", "float32", 35, batch=1, steps=3, initial=False, bias=False),
+    Case(
+        "lstm_projected", "tf32", 37, 5, 3, "both", "packed", options="peephole+layer_norm+zoneout"
+    ),
+    Case("slstm", "float16", 76, batch=5, steps=3, time="mask"),
 )
 
 

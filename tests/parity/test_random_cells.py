@@ -12,6 +12,8 @@ from tests.hardware import HAS_GPU, cuda
 from tests.random_cells import RandomCell, torch_loop
 
 STEPS, FEATURES = 4, 5
+SCOPES = ["block", "cluster", "grid"]
+KINDS = [*SCOPES, "stepwise", "fused"]
 DEVICE = "cuda" if HAS_GPU else "cpu"
 FOUR_SMS = H100._replace(name="four SMs", multiprocessors=4)
 # Of each result's size: a hundred roundings, or for 16 bits twenty, over chains of a dozen ops.
@@ -88,11 +90,30 @@ def test_numpy(seed):
     assert_matches_torch(RandomCell(seed, 8), seed, torch.float64)
 
 
-@pytest.mark.parametrize("seed", range(24 if HAS_GPU else 4))
-@pytest.mark.parametrize("kind", ["block", "cluster", "grid", "stepwise", "fused"])
-def test_cuda(kind, seed):
-    seed = 100 * seed + len(kind) + seed
+def cell_for(seed, heads=0):
     dtype = torch.float16 if seed % 3 == 0 else torch.float32
-    made = RandomCell(seed, (20, 44, 64)[seed % 5 % 3], smooth=dtype is torch.float16)
-    with on_cuda(kind, seed):
-        assert_matches_torch(made, seed, dtype, DEVICE, batch=(3, 9)[seed % 7 % 2])
+    hidden = (72, 128)[seed % 2] if heads else (20, 44, 64, 136)[seed // 5 % 4]
+    return RandomCell(seed, hidden, dtype is torch.float16, heads), dtype
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_cuda(kind):
+    plans = []
+    for seed in range(KINDS.index(kind), 100 if HAS_GPU else 25, len(KINDS)):
+        made, dtype = cell_for(seed)
+        with on_cuda(kind, seed, crowded=seed % 4 == 1 and not HAS_GPU) as used:
+            assert_matches_torch(made, seed, dtype, DEVICE, batch=(3, 9, 21)[seed % 11 % 3])
+        plans += [plan for plan in used if plan.name == kind]
+    assert len(plans) >= 3
+    assert kind not in SCOPES or any(
+        plan.geometry.rounds and plan.geometry.shapes for plan in plans
+    )
+
+
+@pytest.mark.parametrize(("seed", "heads"), [(5, 2), (6, 4)])
+@pytest.mark.parametrize("scope", SCOPES)
+def test_cuda_gives_each_head_its_own_team(scope, seed, heads):
+    made, dtype = cell_for(seed, heads)
+    with on_cuda(scope, seed) as used:
+        assert_matches_torch(made, seed, dtype, DEVICE, batch=5)
+    assert [(plan.name, plan.geometry.heads) for plan in used] == [(scope, heads)] * 2

@@ -352,4 +352,4 @@ def _other_registers(program: Program, dtype: str, geometry: Geometry) -> int:
             addresses += min(max(2 * shape.slabs * row_tiles, 12), 32)
     later_products = max(len(shapes) - 1, 0)
     waiting = span * max(live.across_products, 4 * min(later_products, 1)) + 8 * later_products
-    return int(24 + kept + addresses + passing + waiting)
+    return int(23 + kept + addresses + passing + waiting)
