@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +17,25 @@ _NAMES = ("float16", "bfloat16", "float32", "float64", "bool", "uint8", "int32",
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_TYPE_CODES = {DTYPES[name]: np.dtype(name).str for name in _NAMES if name != "bfloat16"}
 _ALREADY_CURRENT = nullcontext()
 # Older releases reuse pinned memory that a captured graph still reads.
 _CAPTURES_HOST_COPIES = torch.__version__ >= "2.11"
+
+
+class _Lent:
+    """A tensor's memory, for NumPy. `Tensor.numpy` would fix the size of its storage for good, and
+    FSDP frees weights by resizing theirs. DLPack is read-only in older releases of NumPy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.owner, size = tensor.untyped_storage(), tensor.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": _TYPE_CODES[tensor.dtype],
+            "shape": tuple(tensor.shape),
+            "strides": tuple([size * stride for stride in tensor.stride()]),
+        }
 
 
 class TorchKit:
@@ -79,6 +96,8 @@ class TorchKit:
     def to_host(self, array: Tensor) -> HostArray:
         if array.dtype is torch.bfloat16:
             array = array.float()
+        if array.is_cpu and array.dtype in _TYPE_CODES and array.data_ptr() and not array.is_neg():
+            return np.asarray(_Lent(array))
         return array.numpy(force=True)
 
     def from_host(self, array: HostArray, dtype: str) -> Tensor:
