@@ -5,16 +5,21 @@ The module stays the same object, so its parameters, hooks and every reference t
 
 from __future__ import annotations
 
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.utils import parametrize
 
 from rnngpu import nn
 from rnngpu.nn.cells import SingleStep
 from rnngpu.nn.layers import Layer
+from rnngpu.nn.obstacles import against_accelerating, against_lookalike, own_forward
+from rnngpu.nn.sequence import SequenceModule
 
 Model = TypeVar("Model", bound=Module)
 
@@ -26,67 +31,82 @@ _OURS: dict[type[Module], Any] = {
 def accelerate(model: Model) -> Model:
     """Turns each stock recurrent layer and cell of `model` into rnngpu's, in place.
 
-    Parameters and hooks are kept. A module with a `forward` of its own is left alone.
+    Parameters, hooks and parametrisations are kept. One warning names each recurrent module that
+    is left alone, such as one with a `forward` of its own, and says why.
     """
-    for _, module in _named_modules(model):
-        for stock, ours in _OURS.items():
-            if _runs_forward_of(module, stock):
-                current = parametrize.type_before_parametrizations(module)
-                _set_class(module, ours if current is stock else _accelerated(current, ours))
-                if isinstance(module, Layer):
-                    _unflatten(module, model)
+    left, layers = {}, []
+    for name, module in _named_modules(model):
+        if isinstance(module, (SequenceModule, SingleStep)):
+            continue
+        stock = _stock_base(module)
+        if stock is None:
+            left[name] = against_lookalike(module)
+            continue
+        ours = _OURS[stock]
+        left[name] = against_accelerating(module, stock, ours)
+        if left[name] is None:
+            current = parametrize.type_before_parametrizations(module)
+            _set_class(module, ours if current is stock else _accelerated(current, ours))
+            if isinstance(module, torch.nn.RNNBase):
+                layers.append(module)
+    _unflatten(layers, model)
+    _report("accelerate", left)
     return model
 
 
 def restore(model: Model) -> Model:
     """Turns each rnngpu layer and cell of `model` into stock torch's, in place.
 
-    A module with a `forward` of its own is left alone. If stock torch cannot express some layer,
-    raises `ValueError` and changes nothing.
+    A module with a `forward` of its own is left alone, with a warning. If stock torch cannot
+    express some layer, raises `ValueError` and changes nothing.
     """
+    left, swaps = {}, []
     for name, module in _named_modules(model):
         if isinstance(module, nn.Recurrent):
             raise ValueError(
-                f"cannot restore {name or 'the model'}: torch.nn has no layer of the cell "
-                f"{module.cell.name}"
+                f"cannot restore {name}: torch.nn has no layer of the cell {module.cell.name}"
             )
-    swaps = [
-        (module, _stock_class(name or "the model", module, stock))
-        for name, module in _named_modules(model)
-        for stock, ours in _OURS.items()
-        if isinstance(module, (Layer, SingleStep)) and _runs_forward_of(module, ours)
-    ]
+        if isinstance(module, (Layer, SingleStep)) and (stock := _stock_base(module)):
+            left[name] = own_forward(module, _OURS[stock])
+            if left[name] is None:
+                swaps.append((module, _stock_class(name, module, stock)))
     for module, target in swaps:
         _set_class(module, target)
         if isinstance(module, torch.nn.RNNBase):
             module._init_flat_weights()
+    _report("restore", left)
     return model
 
 
 def _named_modules(model: Module) -> list[tuple[str, Module]]:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return list(model.named_modules())
+    return [(name or "the model", module) for name, module in model.named_modules()]
 
 
-def _runs_forward_of(module: Module, kind: type[Module]) -> bool:
-    inherited = type(module).forward is kind.forward and "forward" not in vars(module)
-    return isinstance(module, kind) and inherited
+def _stock_base(module: Module) -> type[Module] | None:
+    return next((stock for stock in _OURS if isinstance(module, stock)), None)
 
 
-def _unflatten(layer: Layer, model: Module) -> None:
-    """Moves the weights out of cuDNN's buffer, where some are misaligned and none can be saved
-    alone. A buffer that holds other parameters too is not cuDNN's."""
-    own = {weight for weight in layer.parameters(recurse=False) if weight.is_cuda}
-    buffers = {weight.untyped_storage() for weight in own}
-    if len(own) < 2 or len(buffers) > 1:
-        return
-    others = (other for other in model.parameters() if other.is_cuda and other not in own)
-    if not any(
-        other.layout is torch.strided and other.untyped_storage() in buffers for other in others
-    ):
-        for weight in own:
-            weight.data = weight.data.clone()
+def _report(action: str, reasons: Mapping[str, str | None]) -> None:
+    if lines := [f"\n  {name}: {reason}" for name, reason in reasons.items() if reason]:
+        warnings.warn(f"rnngpu.{action} left these modules alone:{''.join(lines)}", stacklevel=3)
+
+
+def _unflatten(layers: Sequence[Module], model: Module) -> None:
+    """Moves the weights out of cuDNN's buffers, where some are misaligned and none can be saved
+    alone. A buffer is cuDNN's if it holds several weights of one layer, apart, and no others."""
+    holders = defaultdict(set)
+    for weight in model.parameters():
+        # A subclass, such as a shard or a lazy parameter, may have no storage to ask for.
+        if type(weight) is Parameter and weight.is_cuda and weight.layout is torch.strided:
+            holders[weight.untyped_storage()].add(weight)
+    owned = [set(layer.parameters()) for layer in layers]
+    for weights in holders.values():
+        are_apart = len({weight.data_ptr() for weight in weights}) == len(weights) > 1
+        if are_apart and any(weights <= own for own in owned):
+            for weight in weights:
+                weight.data = weight.data.clone()
 
 
 def _stock_class(name: str, module: Layer | SingleStep, stock: type[Module]) -> type[Module]:

@@ -32,6 +32,11 @@ class OwnForward(nn.LSTM):
         return super().forward(x)[0]
 
 
+class OwnOrder(nn.GRU):
+    def permute_hidden(self, hx, permutation):
+        return hx
+
+
 class BuiltOnOurs(rnngpu.nn.GRU):
     pass
 
@@ -84,11 +89,75 @@ def test_weights_stay_in_a_buffer_that_the_whole_model_shares(device):
     assert not any(own.any() for own in model.parameters())
 
 
-def test_a_module_with_its_own_forward_is_left_alone():
-    subclass, patched = OwnForward(FEATURES, HIDDEN), nn.GRU(FEATURES, HIDDEN)
-    patched.forward = patched.forward
-    rnngpu.accelerate(nn.ModuleList([subclass, patched]))
-    assert (type(subclass), type(patched)) == (OwnForward, nn.GRU)
+@needs_gpu
+def test_tied_and_parametrized_weights_leave_cudnns_buffers_too():
+    model = nn.ModuleList(nn.GRU(FEATURES, HIDDEN) for _ in range(3))
+    model[1].weight_hh_l0 = model[0].weight_hh_l0
+    parametrize.register_parametrization(model.cuda()[2], "weight_hh_l0", nn.Tanh())
+    expected = [own.clone() for own in model.parameters()]
+    rnngpu.accelerate(model)
+    assert model[1].weight_hh_l0 is model[0].weight_hh_l0
+    assert all(own.untyped_storage().nbytes() == own.nbytes for own in model.parameters())
+    assert_close(list(model.parameters()), expected, 0)
+
+
+def with_attribute(module, name, value):
+    setattr(module, name, value)
+    return module
+
+
+def patched(module):
+    return with_attribute(module, "forward", module.forward)
+
+
+def quantised(module):
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(module), {type(module)})[0]
+
+
+SIZES = FEATURES, HIDDEN
+OBSTACLES = {
+    "its class OwnForward has a forward of its own": lambda: OwnForward(*SIZES),
+    "its forward has been replaced": lambda: patched(nn.GRUCell(*SIZES)),
+    "it has a permute_hidden of its own": lambda: OwnOrder(*SIZES),
+    "its attribute reverse": lambda: with_attribute(nn.LSTM(*SIZES), "reverse", True),
+    "its attribute reset_after": lambda: with_attribute(nn.GRU(*SIZES), "reset_after", False),
+    "its attribute _cell": lambda: with_attribute(nn.RNN(*SIZES), "_cell", nn.RNNCell(*SIZES)),
+    "its weights are complex": lambda: nn.RNN(*SIZES, dtype=torch.complex64),
+    "it is compiled to TorchScript": lambda: torch.jit.script(nn.RNNCell(*SIZES)),
+    "it is quantised": lambda: quantised(nn.LSTM(*SIZES)),
+    "its class RNNBase derives from no stock layer": lambda: nn.RNNBase("GRU", *SIZES),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_one_warning_says_what_is_left_alone_and_why():
+    left = nn.ModuleList(build() for build in OBSTACLES.values())
+    model = nn.ModuleDict({"left": left, "plain": nn.GRU(*SIZES), "head": nn.Linear(*SIZES)})
+    before = list(map(type, left))
+    with pytest.warns(UserWarning, match="accelerate left") as caught:
+        rnngpu.accelerate(model)
+    (warning,) = caught
+    lines = str(warning.message).splitlines()[1:]
+    for index, (line, reason) in enumerate(zip(lines, OBSTACLES, strict=True)):
+        assert line.startswith(f"  left.{index}: {reason}")
+    assert warning.filename == __file__
+    assert list(map(type, left)) == before and type(model["plain"]) is rnngpu.nn.GRU
+
+
+def test_restore_says_what_it_leaves_alone():
+    model = nn.ModuleDict({"first": make("GRU"), "second": patched(make("GRU"))})
+    with pytest.warns(UserWarning, match=r"alone:\n  second: its forward has been replaced$"):
+        rnngpu.restore(model)
+    assert [type(own) for own in model.values()] == [nn.GRU, rnngpu.nn.GRU]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", LAYERS + CELLS)
+def test_our_own_modules_go_there_and_back_without_a_warning(kind):
+    module = make(kind)
+    module(sequence()[:, 0])
+    for swap in (rnngpu.accelerate, rnngpu.restore, rnngpu.accelerate):
+        assert is_accelerated(swap(module)) == (swap is rnngpu.accelerate)
 
 
 def test_another_subclass_keeps_its_methods_and_still_pickles():

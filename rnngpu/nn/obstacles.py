@@ -1,0 +1,64 @@
+"""Why a change of class would not speed a recurrent module up, or would change its results."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import Module
+from torch.nn.utils import parametrize
+
+_RECURRENT = frozenset(("RNN", "LSTM", "GRU", "RNNCell", "LSTMCell", "GRUCell"))
+# A stock layer's `forward` calls these, and ours does not.
+_STOCK_STEPS = (
+    "_update_flat_weights",
+    "check_forward_args",
+    "check_hidden_size",
+    "check_input",
+    "get_expected_cell_size",
+    "get_expected_hidden_size",
+    "permute_hidden",
+)
+
+
+def own_forward(module: Module, kind: type[Module]) -> str | None:
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    if type(module).forward is not kind.forward:
+        name = parametrize.type_before_parametrizations(module).__name__
+        return f"its class {name} has a forward of its own"
+    return None
+
+
+def against_accelerating(module: Module, stock: type[Module], ours: type[Module]) -> str | None:
+    """For an instance of `stock`."""
+    if reason := own_forward(module, stock):
+        return reason
+    for name in _STOCK_STEPS:
+        if hasattr(stock, name) and _has_own(module, name, stock):
+            return f"it has a {name} of its own, which rnngpu would not call"
+    for name in sorted(set(dir(ours)) - set(dir(stock))):
+        if not name.startswith("__") and _has_own(module, name, ours):
+            return f"its attribute {name} has another meaning in rnngpu.nn.{ours.__name__}"
+    if any(weight.is_complex() for weight in module.parameters()):
+        return "its weights are complex"
+    return None
+
+
+def against_lookalike(module: Module) -> str | None:
+    """For a module of none of the stock classes. None if it is not recurrent."""
+    kind = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        scripted = getattr(module, "original_name", None) in _RECURRENT
+        return "it is compiled to TorchScript" if scripted else None
+    if kind.__module__.startswith("torch.ao.") and kind.__name__ in _RECURRENT:
+        return "it is quantised, or prepared for quantisation"
+    if isinstance(module, (torch.nn.RNNBase, torch.nn.RNNCellBase)):
+        return f"its class {kind.__name__} derives from no stock layer or cell"
+    return None
+
+
+def _has_own(module: Module, name: str, kind: type[Module]) -> bool:
+    """Whether the module, or its class, has a `name` that is not `kind`'s."""
+    if name in module._parameters or name in module._buffers or name in module._modules:
+        return True
+    expected = getattr(kind, name)
+    return vars(module).get(name, getattr(type(module), name, expected)) is not expected
