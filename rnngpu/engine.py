@@ -61,7 +61,7 @@ def forward(
     program = passes.inference if route.backward is None else passes.forward
     parameters = _placed(route, kit, parameters)
     x = kit.dense(x, route.dtype)
-    if "active" in timeline.flags[0]:
+    if "active" in timeline.flags[0] and not timeline.apart:
         x = kit.zero_rows(x, timeline.flags[0]["active"])
     if route.forward.takes_input:
         program = with_input_product(program, x.shape[1]) or program
@@ -72,7 +72,7 @@ def forward(
     if not passes.has_plain_states:
         initial = sliced_states(passes, initial, inputs)
     if program.input_product is None:
-        products = _input_products(parameters, x, buffers["x"])
+        products = _input_products(parameters, x, buffers["x"], timeline.apart)
         route.backend.matmul(kit, products, route.dtype, route.tf32)
     job = job_for(route.dtype, route.forward, program, kit, timeline, parameters, buffers, initial)
     route.backend.run(route.forward, job)
@@ -122,7 +122,7 @@ def backward(
         }
         for own in parameters
     ]
-    products = _gradient_products(passes, parameters, buffers, d_parameters, d_x)
+    products = _gradient_products(passes, parameters, buffers, d_parameters, d_x, timeline.apart)
     route.backend.matmul(kit, products, dtype, route.tf32)
     for own in d_parameters if passes.assemblies else ():
         take_apart(passes, kit, own)
@@ -137,12 +137,11 @@ def backward(
     return Gradients(d_parameters, d_x, _final_states(passes, job))
 
 
-def _input_products(parameters: Parameters, x: Array, out: Array) -> list[Matmul]:
-    (rows, features), width = x.shape, out.shape[1] // len(parameters)
-    tokens = Window(x, 0, rows, 0, features)
+def _input_products(parameters: Parameters, x: Array, out: Array, apart: bool) -> list[Matmul]:
+    rows, (width, features) = x.shape[0], parameters[0]["weight_ih"].shape
     return [
         Matmul(
-            tokens,
+            Window(x, 0, rows, apart * direction * features, features),
             Window(own["weight_ih"], 0, width, 0, features),
             Window(out, 0, rows, direction * width, width),
             transpose_b=True,
@@ -157,21 +156,27 @@ def _gradient_products(
     buffers: Mapping[str, Array],
     d_parameters: Parameters,
     d_x: Array | None,
+    apart: bool,
 ) -> list[Matmul]:
+    x, (gates, features) = buffers[INPUT], parameters[0]["weight_ih"].shape
+    rows = x.shape[0]
+
     def window(slot: Slot, direction: int, width: int) -> Window:
         buffer = buffers[slot.name]
         first = direction * (buffer.shape[1] // len(parameters)) + slot.offset
-        return Window.of_columns(buffer, first, width)
+        return Window(buffer, 0, rows, first, width)
 
     products = []
     for direction, d_own in enumerate(d_parameters):
-        d_gates = window(Slot("d_x", 0), direction, passes.backward.buffers["d_x"].width)
+        d_gates = Window(buffers["d_x"], 0, rows, direction * gates, gates)
+        tokens = 0, rows, apart * direction * features, features
         if d_x is not None:
-            weight = Window.whole(parameters[direction]["weight_ih"])
-            products.append(Matmul(d_gates, weight, Window.whole(d_x), accumulate=direction > 0))
+            weight = Window(parameters[direction]["weight_ih"], 0, gates, 0, features)
+            adds = direction > 0 and not apart
+            products.append(Matmul(d_gates, weight, Window(d_x, *tokens), accumulate=adds))
         if "weight_ih" in d_own:
-            x, out = Window.whole(buffers[INPUT]), Window.whole(d_own["weight_ih"])
-            products.append(Matmul(d_gates, x, out, transpose_a=True))
+            out = Window(d_own["weight_ih"], 0, gates, 0, features)
+            products.append(Matmul(d_gates, Window(x, *tokens), out, transpose_a=True))
         products += [
             Matmul(
                 window(gradient, direction, weights.rows),

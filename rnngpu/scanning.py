@@ -11,7 +11,7 @@ import numpy as np
 from rnngpu.arrays import Array
 from rnngpu.dtypes import wide_dtype
 from rnngpu.engine import THE_INPUT
-from rnngpu.layer import Call
+from rnngpu.recompute import check_recompute, prepare
 from rnngpu.scan_arguments import Arguments, checked_arguments, checked_array, checked_state
 from rnngpu.scan_masks import drawn_masks
 from rnngpu.trace.cell import Cell
@@ -67,16 +67,21 @@ def scan_vjp(
     rng: np.random.Generator | None = None,
     inputs: Mapping[str, Array] | None = None,
     all_states: bool = False,
+    recompute: int = False,
 ) -> tuple[Array, State, Callable[..., Gradients]]:
     """Like `scan`, and also gives `backward(d_y, d_final_state) -> (d_params, d_x, d_state)`.
 
     Either argument of `backward`, or any item of the second, may be None for zeros. It can be
     called any number of times. It reads `x`, `params`, `mask` and `resets` again, so change them
     in place only after its last call.
+
+    `recompute` saves memory: `backward` then runs the steps again, in chunks of that many, or in
+    eight chunks if it is True.
     """
+    check_recompute(recompute)
     options = mask, resets, rng, inputs, all_states
     arguments = checked_arguments(cell, params, x, state, lengths, reverse, *options)
-    y, final, pull_back = _run(arguments, training=True)
+    y, final, pull_back = _run(arguments, training=True, recompute=recompute)
     kit, dtype, y_shape = arguments.kit, arguments.dtype, y.shape
     final_shapes = [own.shape for own in final]
 
@@ -92,7 +97,9 @@ def scan_vjp(
     return y, final, backward
 
 
-def _run(arguments: Arguments, training: bool) -> tuple[Array, State, Callable[..., Gradients]]:
+def _run(
+    arguments: Arguments, training: bool, recompute: int = 0
+) -> tuple[Array, State, Callable[..., Gradients]]:
     kit, dtype, params, x = arguments.kit, arguments.dtype, arguments.params, arguments.x
     widths, all_states = arguments.signature.widths, arguments.all_states
     steps, batch, features = x.shape
@@ -121,7 +128,7 @@ def _run(arguments: Arguments, training: bool) -> tuple[Array, State, Callable[.
         return ordered, d_x.reshape(steps, batch, features), unstacked(d_initial)
 
     with kit.current():
-        call = Call.prepare(arguments.request(training), kit, arguments.timeline)
+        call = prepare(arguments.request(training), kit, arguments.timeline, recompute)
         initial, inputs = stacked(arguments.initial), _untrained_inputs(arguments)
         y, final, saved = call.forward([params], x.reshape(-1, features), initial, inputs)
         y = y.reshape(steps, batch, -1)

@@ -18,6 +18,8 @@ class Timeline(NamedTuple):
     layout: Layout
     reverse: tuple[bool, ...]  # for each direction
     flags: tuple[Mapping[str, Array], ...]  # for each direction, `active` and `reset` if present
+    # Each direction has columns of the input to itself, which are zero where it is not active.
+    apart: bool = False
 
 
 def check_rows(name: str, rows: int) -> None:
@@ -88,7 +90,7 @@ def moved_timeline(timeline: Timeline, source: Kit, target: Kit) -> Timeline:
         {name: target.from_host(source.to_host(flag), "bool") for name, flag in own.items()}
         for own in timeline.flags
     )
-    return Timeline(layout, timeline.reverse, flags)
+    return timeline._replace(layout=layout, flags=flags)
 
 
 def _by_row(kit: Kit, flags: Array) -> Array:

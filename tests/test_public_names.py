@@ -54,6 +54,7 @@ def test_the_arguments_for_a_cell_of_ones_own_keep_their_names_and_order():
 @pytest.mark.parametrize("function", [rnngpu.scan, rnngpu.scan_vjp])
 def test_the_arguments_of_scan_keep_their_names_and_order(function):
     names = "cell params x state lengths reverse mask resets rng inputs all_states"
+    names += " recompute" * (function is rnngpu.scan_vjp)
     assert list(inspect.signature(function).parameters) == names.split()
 
 

@@ -106,10 +106,6 @@ class Window(NamedTuple):
         rows, columns = array.shape
         return Window(array, 0, rows, 0, columns)
 
-    @staticmethod
-    def of_columns(array: Array, first: int, count: int) -> Window:
-        return Window(array, 0, array.shape[0], first, count)
-
 
 class Matmul(NamedTuple):
     """`out = a @ b`, or `out += a @ b`, with either factor transposed first."""

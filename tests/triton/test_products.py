@@ -73,7 +73,7 @@ def test_a_product_reaches_past_two_to_the_32_elements(transposed):
     array = np.frombuffer(mmap.mmap(-1, 2 * 4 * shape[1], flags), np.float16).reshape(shape)
     array[:, :8] = np.random.default_rng(0).integers(-9, 9, (4, 8))
     a, b = array[:, :4], array[:, 4:8]
-    windows = (Window.of_columns(array, first, 4) for first in (0, 4, 8))
+    windows = (Window(array, 0, len(array), first, 4) for first in (0, 4, 8))
     backend().matmul(
         HOST, [Matmul(*windows, transposed == "a", transposed == "b")], "float16", False
     )
