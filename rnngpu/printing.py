@@ -8,12 +8,11 @@ from typing import Any
 
 from rnngpu.backends.base import BackendUnavailable, Problem, Unsupported
 from rnngpu.backends.cuda import backend as cuda
-from rnngpu.backends.cuda.device import Device as CudaDevice
 from rnngpu.backends.cuda.sources import kernel_text
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.backends.numpy.printer import print_program
 from rnngpu.backends.triton import planner as triton
-from rnngpu.backends.triton.device import Device as TritonDevice
+from rnngpu.backends.triton.device import H100 as TritonDevice
 from rnngpu.backends.triton.device import Printed
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
 from rnngpu.signature import check_cell, signature_of
@@ -21,7 +20,6 @@ from rnngpu.trace.cell import Cell, checked_count
 from rnngpu.trace.passes import build_passes
 from rnngpu.trace.step import Form
 
-_H100 = CudaDevice("NVIDIA H100", 90, 132, 227 << 10)
 _COMMENTS = {"cuda": "//", "triton": "#", "numpy": "#"}
 
 
@@ -53,10 +51,10 @@ def _best_plan(backend: str, problem: Problem) -> Any:
     if backend == "numpy":
         return NUMPY.plans(problem)[0]
     if backend == "cuda":
-        offers = cuda.plans_for(problem, _H100)
+        offers = cuda.plans_for(problem, H100)
     else:
-        sizes = _H100.multiprocessors, _H100.shared_bytes
-        offers = triton.plans_for(problem, TritonDevice(_H100.name, _H100.architecture, *sizes))
+        sizes = H100.multiprocessors, H100.shared_bytes
+        offers = triton.plans_for(problem, TritonDevice(H100.name, H100.architecture, *sizes))
     if isinstance(offers[0], Unsupported):
         reasons = "; ".join(offer.reason for offer in offers if isinstance(offer, Unsupported))
         raise BackendUnavailable(f"the {backend} backend cannot serve this cell: {reasons}")

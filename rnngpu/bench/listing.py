@@ -11,11 +11,10 @@ from typing import cast
 from rnngpu.backends.base import Backend
 from rnngpu.backends.cuda.backend import CudaBackend, CudaPlan, plans_for
 from rnngpu.backends.cuda.compiler import compile_for
-from rnngpu.backends.cuda.device import Device
+from rnngpu.backends.cuda.device import H100
 from rnngpu.backends.cuda.sass import time_loop
 from rnngpu.bench.workloads import WORKLOADS, problems_of
 
-H100 = Device("NVIDIA H100", 90, 132, 227 << 10)
 _TITLES = ("Workload", "Pass", "Plan", "Registers", "Shared KiB", "Instructions", "mma")
 
 

@@ -14,6 +14,9 @@ class Device(NamedTuple):
         return f"sm_{self.capability}"
 
 
+H100 = Device("NVIDIA H100", 90, 132, 227 << 10)  # to plan for, where there is no GPU
+
+
 class KernelSpec(NamedTuple):
     """One `extern "C"` kernel whose only parameter is a struct of 64-bit fields."""
 

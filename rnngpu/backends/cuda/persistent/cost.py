@@ -15,6 +15,7 @@ from rnngpu.backends.cuda.persistent.work import work_of
 from rnngpu.dtypes import ITEM_BYTES
 
 OVERLAP = 3  # the norm that joins the time on the SM with the time that memory needs
+GROUP_SMS = 16
 START_MICROSECONDS = 3.0
 FRAGMENT_MICROSECONDS = 0.5  # a warp reads its weights one fragment after another
 
@@ -42,10 +43,11 @@ class Step(NamedTuple):
 
 
 def most_teams(geometry: Geometry, device: Device) -> int:
-    """A cluster lies within one group of SMs, so larger ones leave some SMs over."""
+    """A cluster lies within one group of SMs. Groups hold 16 or so, and one is usually short."""
     scope, peers, _, _ = geometry.tiling
     if scope == "cluster" and peers > 2:
-        return device.multiprocessors * 10 // 11 // geometry.blocks
+        groups, rest = divmod(device.multiprocessors * 10 // 11, GROUP_SMS)
+        return (groups * (GROUP_SMS // peers) + rest // peers) // geometry.heads
     return device.multiprocessors // geometry.blocks
 
 
