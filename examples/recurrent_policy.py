@@ -154,7 +154,9 @@ def compare(policy: Policy, rollout: Rollout, rounds: int = 21) -> float:
     """Prints each way's median time, and returns the gradients' largest relative difference."""
     ways = {"resets=": policy, "a loop over torch.nn.LSTM": LoopedPolicy(policy)}
     pairs = zip(*(gradients(way, rollout) for way in ways.values()), strict=True)
-    difference = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max().item()
+    # Without memory, the recurrent weights' gradient is zero.
+    shares = [(a - b).abs().max() / b.abs().max().clamp(min=1e-30) for a, b in pairs]
+    difference = torch.stack(shares).max().item()
     print(f"the gradients differ by at most {difference:.1e} of their largest element")
 
     def seconds(way: Policy) -> float:

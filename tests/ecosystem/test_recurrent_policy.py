@@ -7,18 +7,19 @@ from examples import recurrent_policy as example
 from tests.nn.support import assert_close
 
 
-def random_rollout(device):
+def random_rollout(device, share_of_starts):
     """Needs no Gymnasium."""
     shape = example.STEPS, example.GAMES
     state = tuple(torch.randn(2, 1, example.GAMES, example.HIDDEN).to(device))
-    seen, starts = torch.randn(*shape, 2), torch.rand(shape) < 0.05
+    seen, starts = torch.randn(*shape, 2), torch.rand(shape) < share_of_starts
     actions, log_chances = torch.randint(2, shape), torch.full(shape, 0.5).log()
     rest = seen, starts, actions, log_chances, torch.randn(shape), torch.rand(shape)
     return example.Rollout(state, *(own.to(device) for own in rest))
 
 
-def test_resets_give_the_gradients_of_the_usual_loop(device):
-    policy, rollout = example.Policy().to(device), random_rollout(device)
+@pytest.mark.parametrize("share_of_starts", [0.05, 1.0])
+def test_resets_give_the_gradients_of_the_usual_loop(share_of_starts, device):
+    policy, rollout = example.Policy().to(device), random_rollout(device, share_of_starts)
     assert type(example.LoopedPolicy(policy).rnn) is torch.nn.LSTM
     assert example.compare(policy, rollout, rounds=1) < 1e-4
 
