@@ -92,13 +92,14 @@ def read_vector(array: tl.tensor, units: tl.tensor, width: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def read_flag(array: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(array + rows[:, None], mask=live[:, None], other=0)
+def read_column(array: tl.tensor, starts: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(array + starts[:, None], mask=live[:, None], other=0)
 
 
 @triton.jit
 def add_to(row: tl.tensor, units: tl.tensor, width: tl.constexpr, value: tl.tensor) -> None:
     """Only one program adds to a row, so the order is fixed. The atomic merely spares a load."""
+    value = tl.where(units < width, value, 0.0)  # 3.6's interpreter misreads a broadcast value
     tl.atomic_add(row + units, value, mask=units < width, sem="relaxed")
 
 
@@ -113,6 +114,7 @@ def read_weights(
 ) -> tl.tensor:
     """The weights from one operand's units to one result's, broadcast as the two are shaped."""
     mask = (outputs < product.output_width) & (inputs < product.input_width)
+    mask = only_if(output_part < product.results, mask)
     outputs = (output_part * product.output_width + outputs).to(tl.int64)
     inputs = (input_part * product.input_width + inputs).to(tl.int64)
     offsets = product.first + outputs * product.output_stride + inputs * product.input_stride

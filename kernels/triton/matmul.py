@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .access import only_if
-from .numerics import count_to, multiply_add, narrow, widen
+from .numerics import as_factor, count_to, multiply_add, narrow, widen
 
 
 @triton.jit
@@ -54,6 +54,10 @@ def matmul(
         left = remaining - index * shape.depth
         a_tile = tl.load(a, mask=a_mask & (a_along < left), other=0.0)
         b_tile = tl.load(b, mask=b_mask & (b_along < left), other=0.0)
+        if shape.tf32:
+            a_tile = as_factor(a_tile, dtype, True)
+        if shape.tf32 and shape.transpose_a:  # otherwise `b` comes from `round_weights`
+            b_tile = as_factor(b_tile, dtype, True)
         total = multiply_add(a_tile, b_tile, total, shape.tf32)
         a += a_step
         b += b_step
@@ -64,6 +68,25 @@ def matmul(
     if accumulate != 0:
         total += widen(tl.load(out, mask=mask, other=0.0))
     tl.store(out, narrow(total, out_dtype), mask=mask)
+
+
+@triton.jit
+def round_weights(
+    weights: tl.tensor,
+    out: tl.tensor,
+    n_stride: tl.tensor,
+    k_stride: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    side: tl.constexpr,
+) -> None:
+    """A copy in TF32, as `[n, k]`: tensor cores read that order straight from shared memory."""
+    across = (k + side - 1) // side
+    rows = (tl.program_id(0) // across).to(tl.int64) * side + tl.arange(0, side)[:, None]
+    along = (tl.program_id(0) % across).to(tl.int64) * side + tl.arange(0, side)[None, :]
+    mask = (rows < n) & (along < k)
+    tile = tl.load(_start(weights, tl.float32, 1) + rows * n_stride + along * k_stride, mask=mask)
+    tl.store(_start(out, tl.float32, 1) + rows * k + along, as_factor(tile, tl.float32, True), mask)
 
 
 @triton.jit

@@ -63,6 +63,15 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The last factor undoes the rounding of `1 + small`, which would lose a tiny result."""
+    small = tl.exp2(tl.abs(x) * -LOG2_E)
+    total = 1.0 + small
+    tail = tl.where(total == 1.0, small, tl.log(total) * (small / (total - 1.0)))
+    return tl.where(x <= 0, 0.0, x) + tail
+
+
+@triton.jit
 def coarse_tanh(x: tl.tensor) -> tl.tensor:
     """One instruction on NVIDIA, good to 2⁻¹¹, for 16-bit types."""
     return tl.inline_asm_elementwise(

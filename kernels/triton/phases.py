@@ -3,7 +3,8 @@
 Phase 0 opens the first step. Phase k takes the results of the step's k-th product and gives the
 operands of the next product, so the last phase of a step also opens the step after it. Operands
 alternate between two buffers, since a phase writes new ones while other tiles still read the old.
-`gates` is the cell: the pointwise part of each phase, for one tile.
+`gates` is the cell: the pointwise part of each phase, for one tile. A cell with no product has one
+phase after the opening, with no results.
 
 A launch counts its `step` from the frame's first step, which is even.
 """
@@ -61,7 +62,10 @@ def split_product(
     dtype: tl.constexpr,
     phase: tl.constexpr,
 ) -> None:
-    """A program sums one share of one tile's product, and leaves it for `gate_phase`."""
+    """A program sums one share of one tile's product, and leaves it for `gate_phase`.
+
+    The tiles run across all results as if those were one, so no tile depends on their number.
+    """
     product: tl.constexpr = shape.products[phase - 1]
     share = tl.program_id(2) % product.splits
     site = site_of(tl.program_id(0), tl.program_id(2) // product.splits, batch, shape.rows)
@@ -73,9 +77,7 @@ def split_product(
     )
     shares = region(scratch, shape.shares_at, tl.float32) + share * product.outer
     starts, units = site[3] * shape.record_floats, first_unit + tl.arange(0, shape.units)
-    for part in tl.static_range(product.results):
-        target = shares + part * product.padded_output
-        write(target, starts, site[2], units, product.padded_output, results[part])
+    write(shares, starts, site[2], units, product.outer, results[0])
 
 
 @triton.jit
@@ -87,12 +89,52 @@ def gate_phase(
     phase: tl.constexpr,
     gates: tl.constexpr,
 ) -> None:
-    """The gates alone, on the sum of the shares that `split_product` left."""
+    """The gates alone, for one tile. If the cell has row ops, the tile holds whole rows."""
     site = site_of(tl.program_id(0), tl.program_id(2), batch, shape.gate_rows)
     frame = read_frame(scratch, site[0], shape.fields)
-    units = tl.program_id(1) * shape.gate_units + tl.arange(0, shape.gate_units)
+    units, results = _added_shares(scratch, site, tl.program_id(1), shape, phase)
+    gates(phase, frame, scratch, site, units, frame[FIRST_STEP] + step, results, ())
+
+
+@triton.jit
+def swept_phase(
+    scratch: tl.tensor,
+    batch: tl.tensor,
+    step: tl.tensor,
+    shape: tl.constexpr,
+    phase: tl.constexpr,
+    sweeps: tl.constexpr,
+    measure: tl.constexpr,
+    gates: tl.constexpr,
+) -> None:
+    """The gates alone, for rows that no tile can hold.
+
+    A program sweeps its rows once for each average that their row ops need, and once more to run
+    the gates. `measure` gives one tile's part of an average, and stores nothing.
+    """
+    site = site_of(tl.program_id(0), tl.program_id(2), batch, shape.gate_rows)
+    frame = read_frame(scratch, site[0], shape.fields)
+    now = frame[FIRST_STEP] + step
+    averages: tl.tuple = ()
+    for sweep in tl.static_range(sweeps):
+        total = tl.full((shape.gate_rows, 1), 0, tl.float32)
+        for tile in range(shape.gate_tiles[phase]):
+            units, results = _added_shares(scratch, site, tile, shape, phase)
+            total += measure(phase, sweep, frame, scratch, site, units, now, results, averages)
+        averages = averages + (total,)
+    for tile in range(shape.gate_tiles[phase]):
+        units, results = _added_shares(scratch, site, tile, shape, phase)
+        gates(phase, frame, scratch, site, units, now, results, averages)
+
+
+@triton.jit
+def _added_shares(
+    scratch: tl.tensor, site: tl.tuple, tile: tl.tensor, shape: tl.constexpr, phase: tl.constexpr
+) -> tl.tuple:
+    """A gate tile's units, and their results from what `split_product` left."""
+    units = tile * shape.gate_units + tl.arange(0, shape.gate_units)
     results: tl.tuple = ()
-    if phase > 0:
+    if phase > 0 and shape.multiplies:
         product: tl.constexpr = shape.products[phase - 1]
         shares = region(scratch, shape.shares_at, tl.float32)
         starts = site[3] * shape.record_floats
@@ -102,7 +144,7 @@ def gate_phase(
                 source = shares + (share * product.outer + part * product.padded_output)
                 total += read(source, starts, site[2], units, product.padded_output)
             results = results + (total,)
-    gates(phase, frame, scratch, site, units, frame[FIRST_STEP] + step, results)
+    return units, results
 
 
 @triton.jit
@@ -124,4 +166,4 @@ def _product_and_gates(
         slices = tl.where(first_unit < product.padded_output, slices, 0)  # a projection is narrow
     results = tile_product(scratch, site, step % 2, first_unit, 0, slices, shape, product, dtype)
     units = first_unit + tl.arange(0, shape.units)
-    gates(phase, frame, scratch, site, units, frame[FIRST_STEP] + step, results)
+    gates(phase, frame, scratch, site, units, frame[FIRST_STEP] + step, results, ())

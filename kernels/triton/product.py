@@ -20,14 +20,18 @@ def tile_product(
     product: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tuple:
-    """Every result for the same units, summed over `slices` slices, each `shape.depth` deep.
+    """The same units of `product.groups` groups, over `slices` slices, each `shape.depth` deep.
 
-    Tensor cores want wide tiles, so `product.group` results share one, side by side.
+    Tensor cores want wide tiles, so a group has `product.group` results, side by side.
     """
-    direction, valid, seats, first_seat = site[0], site[2], site[3], site[4]
+    direction, valid, first_seat = site[0], site[2], site[4]
     along = first_slice * shape.depth + tl.arange(0, shape.depth)
-    starts = tl.where(valid, seats, first_seat) * shape.record_elements + parity * product.inner
-    operands = region(scratch, product.operands_at, dtype) + starts[:, None] + along[None, :]
+    operands = region(scratch, product.operands_at, dtype)
+    operands += first_seat * shape.record_elements + parity * product.inner
+    within = tl.arange(0, shape.rows)  # in 32 bits where they suffice, which spares registers
+    if shape.rows * shape.record_elements >= 2**31:
+        within = within.to(tl.int64)
+    operands += within[:, None] * shape.record_elements + along[None, :]
     columns = tl.arange(0, product.group * shape.units)
     rows = columns // shape.units * product.padded_output + columns % shape.units + first_unit
     rows = (direction * product.outer + rows).to(tl.int64)
@@ -38,7 +42,8 @@ def tile_product(
     for _ in tl.static_range(product.groups):
         totals = totals + (tl.full((shape.rows, product.group * shape.units), 0, tl.float32),)
     for _slice in count_to(slices):
-        operand = tl.load(operands)
+        # Were the absent sequences to read one row, every SM would queue for the same line of L2.
+        operand = tl.load(operands, mask=valid[:, None], other=0.0)
         updated: tl.tuple = ()
         for group in tl.static_range(product.groups):
             weight = tl.load(weights + group * product.group_stride)

@@ -10,6 +10,7 @@ from rnngpu.backends.base import PlanError
 from rnngpu.backends.combined import CombinedBackend
 from rnngpu.backends.triton import phased
 from rnngpu.checks.cases import Case, small_cases
+from rnngpu.checks.option_cases import all_small_cases
 from rnngpu.checks.parity import checks_for, forced_route, judge, run_case, run_check
 from tests.hardware import HAS_GPU, cuda
 from tests.triton.support import (
@@ -29,18 +30,21 @@ pytestmark = needs_triton
 
 
 def _checks():
-    """Each case runs on one kind in turn, and under --exhaustive on all. float64 is declined."""
+    """Each case runs on one kind in turn. --exhaustive adds the other kinds for the plain cells,
+    and two thirds of the other cells' cases. float64 is declined."""
     cases = [
         case._replace(precision="float32") if case.dtype == "float64" else case
-        for case in small_cases()
+        for case in all_small_cases()
     ]
     for index, case in enumerate(cases):
         checks = sorted(checks_for(planning_backend(), [case]), key=lambda c: KINDS.index(c.plan))
         for check in checks:
-            is_turn = check is checks[index % len(checks)]
-            yield pytest.param(
-                check, id=str(check), marks=() if is_turn else pytest.mark.exhaustive
-            )
+            is_turn, is_plain = check is checks[index % len(checks)], index < len(small_cases())
+            if is_turn or is_plain:
+                is_quick = is_turn and (is_plain or index % 3 == 0)
+                yield pytest.param(
+                    check, id=str(check), marks=() if is_quick else pytest.mark.exhaustive
+                )
 
 
 CHECKS = list(_checks())
@@ -86,6 +90,27 @@ def test_parity_over_several_tiles_slices_and_shares(kind, case, tiling):
     with guarded(backend()) as own:
         route = forced_route(case, kind, own)
         route = route._replace(forward=retiled(route.forward), backward=retiled(route.backward))
+        misses = judge(case, run_case(case, route, KIT))
+    assert [miss.description for miss in misses if not miss.share <= 1] == []
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("lstm", "tf32", 128, 3, 3, time="lengths+resets", stress="tiny_gradients"),
+        Case("lstm", "tf32", 100, 3, 3, stress="large_gradients"),
+        Case("gru_reset_before", "tf32", 20, 3, 3, "both", "packed", stress="large_state"),
+        Case("rnn_relu", "tf32", 20, 3, 6, stress="growth"),
+    ],
+    ids=str,
+)
+def test_parity_with_float32_factors_scaled_into_float16(case):
+    def scaled(plan):
+        return replace(plan, variant=plan.variant._replace(scaled=True))
+
+    with guarded(backend()) as own:
+        route = forced_route(case, "resident", own)
+        route = route._replace(forward=scaled(route.forward), backward=scaled(route.backward))
         misses = judge(case, run_case(case, route, KIT))
     assert [miss.description for miss in misses if not miss.share <= 1] == []
 

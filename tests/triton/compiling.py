@@ -13,11 +13,12 @@ from rnngpu.backends.base import Unsupported
 from rnngpu.backends.triton.backend import TritonBackend
 from rnngpu.backends.triton.compiler import compile_kernel
 from rnngpu.backends.triton.device import Device
-from rnngpu.backends.triton.products import matmul_kernel, shares_kernel
+from rnngpu.backends.triton.products import ROUNDING_KERNEL, matmul_kernel, shares_kernel
 from rnngpu.checks.cases import Case
 from rnngpu.checks.parity import request_of
 from rnngpu.dispatch import candidates
 from rnngpu.dtypes import ITEM_BYTES
+from tests.triton import odd_cells
 
 # AMD's matrix cores also multiply in full float32, which this leaves out.
 SHORT_PRODUCTS = r"mma\.sync|wgmma\.|tcgen05\.mma|v_mfma_f32_\w+(f16|xf32)"
@@ -65,9 +66,13 @@ def kernels_of(device, kind, case):
             spec = matmul_kernel(device, *settings, *transposes, *runs, min(runs[0], 4), out)
             yield spec, device.shared_bytes
         yield shares_kernel(case.dtype), device.shared_bytes
+        yield ROUNDING_KERNEL, device.shared_bytes
         return
     backend = TritonBackend(device, None)
-    for problem in candidates(backend, request_of(case)).problems:
+    odd = getattr(odd_cells, case.cell, None)
+    request = request_of(case._replace(cell="lstm") if odd else case)
+    request = request._replace(form=request.form._replace(cell=odd or request.form.cell))
+    for problem in candidates(backend, request).problems:
         (plan,) = (offer for offer in backend.plans(problem) if offer.name == kind)
         assert not isinstance(plan, Unsupported), plan
         yield from ((spec, plan.shared_bytes) for spec in plan.kernels)

@@ -3,13 +3,13 @@
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from rnngpu import cells, dispatch
+import rnngpu
+from rnngpu import cells, dispatch, ops
 from rnngpu.backends.base import BackendUnavailable, Unsupported
 from rnngpu.backends.cuda.backend import CudaBackend
 from rnngpu.backends.triton import discovery
@@ -142,9 +142,53 @@ def test_an_amd_card_without_tf32_computes_in_float32_and_says_so():
     assert "float32 operands" in backend.matmul_precision("float32", True)
 
 
-def test_a_cells_name_never_reaches_the_source():
-    cell = replace(cells.gru, name="'''\nimport planted")
-    request = request_of(Case("gru"))._replace(form=Form(cell, 32))
+@pytest.mark.parametrize("name", ["pyannote", "neuralhydrology", "cleanrl", "dprnn"])
+def test_an_h100_holds_a_float32_lstm_of_128_units_in_one_program(name):
+    backend = planner(H100)
+    for problem in problems_of(WORKLOADS[name], backend).values():
+        best = str(backend.plans(problem)[0])
+        assert best.startswith("resident") and best.endswith("scaled float16 operands")
+
+
+def test_a_norm_gets_the_plans_that_hold_whole_rows_and_the_others_say_why():
+    backend = planner(H100)
+    for hidden, kinds in ((128, {"resident", "split"}), (5000, {"split"})):
+        case = Case("lstm", "float16", hidden, options="layer_norm")
+        for problem in candidates(backend, request_of(case)).problems:
+            offers = {offer.name: offer for offer in backend.plans(problem)}
+            assert {plan.name for plan in eligible_plans(backend, problem)} == kinds
+            assert "a norm needs whole rows" in offers["tiled"].reason
+
+
+def test_a_product_of_many_results_fits_the_smallest_shared_memory():
+    @rnngpu.cell(1, 1, lambda H: {"w": (64 * H, H)})
+    def wide(x, state, p):
+        h = sum(ops.linear(state[0], p.w).chunk(64), x)
+        return h, (h,)
+
+    backend = planner(MI300X)
+    for problem in candidates(backend, request_of(Case())._replace(form=Form(wide, 256))).problems:
+        assert "split" in {plan.name for plan in eligible_plans(backend, problem)}
+
+
+def test_a_cell_that_magnifies_errors_gets_no_coarse_sigmoid():
+    def is_coarse(cell):
+        backend = planner(H100)
+        problems = candidates(backend, request_of(Case(cell, "float16"))).problems
+        return {
+            own.variant.coarse for problem in problems for own in eligible_plans(backend, problem)
+        }
+
+    assert (is_coarse("lstm"), is_coarse("slstm")) == ({True}, {False})
+
+
+def test_no_name_of_a_users_reaches_the_source():
+    @rnngpu.cell(1, 1, lambda H: {"planted": (H, H), "größe": (H,)})
+    def planted_größe(x, state, p):
+        h = ops.linear(state[0], p.planted) + x * p.größe
+        return h, (h,)
+
+    request = request_of(Case())._replace(form=Form(planted_größe, 32))
     backend = planner(H100)
     sources = {
         constant.source
@@ -154,7 +198,7 @@ def test_a_cells_name_never_reaches_the_source():
         for constant in spec.constants
         if isinstance(constant, Printed)
     }
-    assert sources and not any("planted" in text or "bias" in text for text in sources)
+    assert sources and all(text.isascii() and "planted" not in text for text in sources)
 
 
 @pytest.fixture

@@ -38,6 +38,27 @@ HARD = [
 ]
 
 
+OWN_CELLS = [
+    ("resident", Case("every_op", "bfloat16", 40, time=EVERY_FLAG)),
+    ("resident", Case("lstm", "tf32", 128, 32, options="layer_norm", training=False)),
+    ("split", Case("only_norms", "float16", 3000, training=False)),
+]
+MORE_OWN_CELLS = [
+    *(
+        (kind, Case(cell, "float16", 40))
+        for kind in ("tiled", "streamed")
+        for cell in ("every_op", "chain")
+    ),
+    *((kind, Case("pointwise", "float32", 300, time="packed")) for kind in ("resident", "split")),
+    ("resident", Case("only_norms", "float32", 1000)),
+    ("resident", Case("lstm", "tf32", 128, 512)),
+    ("resident", Case("slstm", "float16", 128, 32)),
+    ("resident", Case("lstm", "float16", 128, 32, options="layer_norm+zoneout")),
+    ("split", Case("lstm", "float16", 512, 32, options="layer_norm")),
+    ("split", Case("only_norms", "float16", 3000)),
+]
+
+
 def compiled(device, jobs):
     return json.loads(run_compiling("compiling", json.dumps([device, jobs])))
 
@@ -68,6 +89,18 @@ def test_each_kind_fits_and_spills_nothing(device, jobs):
                 assert kernel["tensor_cores"] == (case.precision != "float32"), place
             if kernel in multiplying and kind in ("tiled", "split") and device.is_nvidia:
                 assert kernel["pipelined"], place
+
+
+@pytest.mark.parametrize(
+    ("device", "jobs"),
+    [pytest.param(H100, OWN_CELLS, id="sm_90"), slow(H100, "more", MORE_OWN_CELLS)],
+)
+def test_norms_and_users_cells_fit_and_spill_nothing(device, jobs):
+    for (kind, case), kernels in zip(jobs, compiled(device, jobs), strict=True):
+        for kernel in kernels:
+            place = kind, str(case), kernel
+            assert kernel["shared_bytes"] <= kernel["promised_bytes"] <= device.shared_bytes, place
+            assert kernel["spilled_bytes"] == 0, place
 
 
 @pytest.mark.parametrize("device", [H100, MI300X], ids=lambda own: own.architecture)

@@ -65,6 +65,15 @@ def test_a_product_of_windows_is_exact_and_touches_nothing_else(
     assert (~out_window.array.isnan()).sum() == m * n
 
 
+@pytest.mark.parametrize("transposed", ["a", "b", "neither"])
+def test_a_product_rounds_both_factors_to_the_nearest_tf32(transposed):
+    """Truncated they would be 1, and left alone they would give less."""
+    a, b, out = (torch.full((4, 4), 1 + 3 * 2**-12, device=DEVICE) for _ in range(3))
+    windows = map(Window.whole, (a, b, out))
+    backend().matmul(KIT, [Matmul(*windows, transposed == "a", transposed == "b")], "float32", True)
+    assert (out == 4 * (1 + 2**-10) ** 2).all()
+
+
 @needs_interpreter
 @pytest.mark.parametrize("transposed", ["a", "b", "neither"])
 def test_a_product_reaches_past_two_to_the_32_elements(transposed):

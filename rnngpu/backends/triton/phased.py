@@ -13,15 +13,17 @@ from rnngpu.backends.costs import (
 from rnngpu.backends.triton import costs
 from rnngpu.backends.triton.device import Dtype, KernelSpec, Printed
 from rnngpu.backends.triton.frame import frame_of
-from rnngpu.backends.triton.phased_source import phased_source
+from rnngpu.backends.triton.phased_source import phased_source, sweeps_of
 from rnngpu.backends.triton.plan import TritonPlan
 from rnngpu.backends.triton.runtime import Grid, Runtime
 from rnngpu.backends.triton.shapes import (
+    LEAST_ROW_TILE,
     REPACKED_SIDE,
     PhasedShape,
     ProductShape,
     ceil_div,
     phased_shape,
+    summed_columns,
 )
 from rnngpu.backends.triton.staging import staging_of
 from rnngpu.dtypes import ITEM_BYTES
@@ -40,6 +42,10 @@ class PhasedPlan(TritonPlan):
         return Printed(phased_source(self.variant, self.shape), "gates")
 
     @cached_property
+    def sweeps(self) -> tuple[int, ...]:
+        return tuple(sweeps_of(self.variant, self.shape, own) for own in range(self.shape.phases))
+
+    @cached_property
     def opening_kernels(self) -> tuple[KernelSpec, ...]:
         """To publish the frames, to repack each product's weights, and to open the first step."""
         count, (_, _, dtype, tf32, *_) = 2 * self.shape.fields, self.variant
@@ -55,20 +61,31 @@ class PhasedPlan(TritonPlan):
 
     @property
     def shared_bytes(self) -> int:
-        rows, units, depth, _, stages, _ = self.tiling
-        columns = units * max(product.results for product in self.shape.products)
+        (rows, _, depth, _, stages, *_), shape = self.tiling, self.shape
+        columns = max(map(self.tile_columns, shape.products), default=0)
         pipeline = stages * (rows + columns) * depth * ITEM_BYTES[self.variant.dtype]
-        return max(pipeline, 4 * rows * columns) + BARRIER_BYTES
+        return (
+            max(pipeline, 4 * rows * columns, 4 * shape.gate_rows * shape.gate_units)
+            + BARRIER_BYTES
+        )
 
     def scratch_bytes(self, batch: int) -> int:
         return self.shape.scratch_bytes(self.variant.directions * batch)
 
+    def tile_columns(self, product: ProductShape) -> int:
+        return product.groups * product.group * self.tiling.units
+
     def gate_kernel(self, phase: int) -> KernelSpec:
-        return KernelSpec("phases.gate_phase", STEP_SIGNATURE, (self.shape, phase, self.gates))
+        shape, gates = self.shape, self.gates
+        warps = 8 if self.variant.program.row_ops and shape.gate_units > LEAST_ROW_TILE else 4
+        if sweeps := self.sweeps[phase]:
+            constants = (shape, phase, sweeps, gates._replace(name="measure"), gates)
+            return KernelSpec("phases.swept_phase", STEP_SIGNATURE, constants, warps)
+        return KernelSpec("phases.gate_phase", STEP_SIGNATURE, (shape, phase, gates), warps)
 
     def gate_grid(self, phase: int, batch: int) -> Grid:
         shape = self.shape
-        across = shape.unit_tiles[phase] * shape.units // shape.gate_units
+        across = 1 if self.sweeps[phase] else shape.gate_tiles[phase]
         return ceil_div(batch, shape.gate_rows), across, self.variant.directions
 
     def publish(self, runtime: Runtime, job: Job, first_step: int) -> None:
@@ -96,19 +113,30 @@ class PhasedPlan(TritonPlan):
         count = sum(product.outer * product.inner for product in self.shape.products)
         return self.variant.directions * count * ITEM_BYTES[self.variant.dtype]
 
-    def product_time(self, product: ProductShape, batch: int, tiles_in_turn: int) -> float:
-        """For the busiest SM, which takes so many tiles, or shares of tiles, in turn."""
-        (rows, units, depth, warps, stages, _), size = self.tiling, ITEM_BYTES[self.variant.dtype]
-        slices, columns = ceil_div(product.slices, product.splits), product.results * units
+    def product_time(self, product: ProductShape, batch: int, in_turn: int, at_once: int) -> float:
+        """For the busiest SM. Tiles that it runs at once hide one another's waits."""
+        (rows, _, depth, warps, stages, *_), size = self.tiling, ITEM_BYTES[self.variant.dtype]
+        slices, columns = ceil_div(product.slices, product.splits), self.tile_columns(product)
         rate = costs.tile_rate(self.device, self.variant, rows, rows * columns / (32 * warps))
-        one_slice = max(
+        busy = max(
             (min(rows, batch) + columns) * depth * size / costs.TILE_RATE,
             rows * columns * depth / rate,
-            costs.L2_LATENCY / max(stages - 1, 1),
         )
+        alone = max(busy, costs.L2_LATENCY / max(stages - 1, 1))
         weights = self.variant.directions * product.outer * product.inner * size
         reading = memory_time(self.device, weights, self.weight_bytes)
-        return max(tiles_in_turn * slices * one_slice, reading)
+        return max(in_turn * slices * max(alone, at_once * busy), reading)
+
+    def gates_time(self, batch: int, rows: int, units: float) -> float:
+        """For the busiest SM, which takes so many units, in tiles of so many rows."""
+        variant = self.variant
+        width = max(node.width for node in variant.program.stage_of)
+        moved = min(rows, batch) * units / width * token_bytes(variant.program, variant.dtype)
+        computing = costs.pointwise_time(variant, rows * units)
+        return max(computing, moved / costs.TOKEN_RATE, self.traffic_time(batch))
+
+    def sums_time(self, tiles: float) -> float:
+        return tiles * len(summed_columns(self.variant.program)) * costs.TILE_SUM
 
     def traffic_time(self, batch: int) -> float:
         """For the tokens, and for all that a step writes to scratch memory and reads back."""

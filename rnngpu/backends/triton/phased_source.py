@@ -1,4 +1,4 @@
-"""Prints a cell as the `gates` of `kernels/triton/phases.py`.
+"""Prints a cell as the `gates` and the `measure` of `kernels/triton/phases.py`.
 
 A phase does all its loads before a barrier, and all its stores after it. It stores over what it
 loads, and Triton does not promise that an element's load and store fall to the same thread.
@@ -7,45 +7,89 @@ loads, and Triton does not promise that an element's load and store fall to the 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import count
 
-from rnngpu.backends.triton.printer import HEADER, SITE, Printer, function, listed
+from rnngpu.backends.triton.printer import HEADER, SITE, Average, Printer, function, listed
 from rnngpu.backends.triton.shapes import PhasedShape, Variant, summed_columns
 from rnngpu.backends.triton.staging import staging_of
-from rnngpu.trace.graph import Node
+from rnngpu.trace.graph import COMPARISONS, Node
 
-BARRIER = "tl.debug_barrier()"
+_PARAMETERS = "frame, scratch, site, units, step, results, averages"
+
+
+class _Effect(str):
+    """A line that stores or waits, and that `measure` therefore leaves out."""
+
+
+_Line = str | Average
 
 
 def phased_source(variant: Variant, shape: PhasedShape) -> str:
-    body = [SITE]
+    gates: list[_Line] = [SITE]
+    measure = [SITE]
     for phase in range(shape.phases):
-        body += [f"if phase == {phase}:", *(f"    {s}" for s in _phase(variant, shape, phase))]
-    parameters = "phase: tl.constexpr, frame, scratch, site, units, step, results"
-    return HEADER + function("gates", parameters, body)
+        lines = list(_phase(variant, shape, phase))
+        if sweeps_of(variant, shape, phase):
+            measure += _measures(phase, lines)
+            lines = _with_known_averages(lines)
+        gates += [f"if phase == {phase}:", *(f"    {line}" for line in lines)]
+    source = HEADER + function("gates", f"phase: tl.constexpr, {_PARAMETERS}", gates)
+    if measure == [SITE]:
+        return source
+    parameters = f"phase: tl.constexpr, sweep: tl.constexpr, {_PARAMETERS}"
+    return source + function("measure", parameters, [*measure, "return part"])
 
 
-def _phase(variant: Variant, shape: PhasedShape, phase: int) -> Iterator[str]:
+def sweeps_of(variant: Variant, shape: PhasedShape, phase: int) -> int:
+    """How many averages a phase takes over rows that are wider than its tile."""
+    if not variant.program.row_ops or shape.gate_tiles[phase] == 1:
+        return 0
+    return sum(isinstance(line, Average) for line in _phase(variant, shape, phase))
+
+
+def _with_known_averages(lines: list[_Line]) -> list[_Line]:
+    index = count()
+    return [
+        f"{line.name} = averages[{next(index)}]" if isinstance(line, Average) else line
+        for line in lines
+    ]
+
+
+def _measures(phase: int, lines: list[_Line]) -> Iterator[str]:
+    """A sweep runs the phase as far as its own average. The compiler drops what that ignores."""
+    pure = [line for line in lines if not isinstance(line, _Effect)]
+    yield f"if phase == {phase}:"
+    reached = 0
+    for line, known in zip(pure, _with_known_averages(pure), strict=True):
+        if isinstance(line, Average):
+            yield from (f"    if sweep == {reached}:", f"        part = {line.value}")
+            reached += 1
+        yield from (f"    if sweep >= {reached}:", f"        {known}")
+
+
+def _phase(variant: Variant, shape: PhasedShape, phase: int) -> Iterator[_Line]:
     program = variant.program
     current, following = _Step(variant, shape, ""), _Step(variant, shape, "next_")
     if phase == 0:
         for slot, node in program.sums:
-            yield current.write_sum(slot.offset, node.width, "tl.full((1, 1), 0, tl.float32)")
+            zero = "tl.full((1, 1), 0, tl.float32)"
+            yield _Effect(current.write_sum(slot.offset, node.width, zero))
         for index, state in enumerate(program.states):
             yield f"{current.name(state)} = {current.initial(index)}"
-    else:
+    elif program.products:
         yield f"{listed(map(current.name, program.products[phase - 1].results))} = results"
     is_last = phase == shape.phases - 1
     yield from current.loads(phase, "step")
     if is_last:
         yield from following.loads(0, "step + 1")
-    yield BARRIER
+    yield _Effect("tl.debug_barrier()")
     yield from current.work(phase, "step")
     if is_last:
         for index, state in enumerate(program.states):
             yield f"{following.name(state)} = {current.next_state(index)}"
-        yield "if step + 1 == frame[STEPS]:"
+        yield _Effect("if step + 1 == frame[STEPS]:")
         for index, state in enumerate(program.states):
-            yield f"    {current.final(index, following.name(state))}"
+            yield _Effect(f"    {current.final(index, following.name(state))}")
         yield from following.work(0, "step + 1")
 
 
@@ -59,12 +103,17 @@ class _Step(Printer):
         yield self.locate(step)
         yield from map(self.fetch, stage.read)
         for node in stage.recalled:
-            yield f"{self.name(node)} = read({self._carried(node)})" + " != 0" * (node.op == "le")
+            test = " != 0" * (node.op in COMPARISONS)
+            yield f"{self.name(node)} = read({self._carried(node)}){test}"
 
-    def work(self, index: int, step: str) -> Iterator[str]:
+    def work(self, index: int, step: str) -> Iterator[_Line]:
         stage = self.staging.stages[index]
         yield from self.convert(stage.read)
-        yield from map(self.compute, stage.computed)
+        yield from self.compute(stage.computed)
+        yield from map(_Effect, self._stores(index, step))
+
+    def _stores(self, index: int, step: str) -> Iterator[str]:
+        stage = self.staging.stages[index]
         if index < len(self.program.products):
             yield from self._operands(index, step)
         for node in stage.kept:
@@ -83,7 +132,7 @@ class _Step(Printer):
         array = f"region(scratch, {shape.operands_at}, {self.element})"
         for part, node in enumerate(self.program.products[index].operands):
             starts = f"{records} + ({step}) % 2 * {shape.inner} + {part * shape.padded_input}"
-            value = self.within(node, shape.input_width)
+            value = self.within(self.name(node), shape.input_width)
             if self.variant.tf32:
                 value = self.factor(value)
             yield f"write({array}, {starts}, valid, units, {shape.padded_input}, {value})"

@@ -23,7 +23,7 @@ class TritonPlan(ABC):
 
     def __str__(self) -> str:
         variant = self.variant
-        operands = "TF32" if variant.tf32 else variant.dtype
+        operands = "scaled float16" if variant.scaled else "TF32" if variant.tf32 else variant.dtype
         return f"{self.name}: {variant.program.name} in Triton, {self.outline}, {operands} operands"
 
     def microseconds(self, batch: int) -> float:

@@ -11,8 +11,7 @@ from rnngpu.backends.triton import costs
 from rnngpu.backends.triton.device import Device
 from rnngpu.backends.triton.plan import TritonPlan
 from rnngpu.backends.triton.resident import ResidentPlan
-from rnngpu.backends.triton.resident_source import padded_width
-from rnngpu.backends.triton.shapes import Tiling, Variant, summed_columns
+from rnngpu.backends.triton.shapes import Tiling, Variant, padded_width, summed_columns
 from rnngpu.backends.triton.staging import staging_of
 from rnngpu.backends.triton.stepped import SplitPlan, TiledPlan
 from rnngpu.backends.triton.streamed import StreamedPlan
@@ -22,6 +21,8 @@ BATCH_CLASSES = (16, 32, 64, 128, 256, 512, 2048)  # all batches of a class get 
 
 MOST_RESIDENT_UNITS = 256
 MOST_RESIDENT_FMA_UNITS = 64
+MOST_RESIDENT_ROW = 1024  # with row ops and no product
+POINTWISE_UNITS = 64  # of a tile, where the units never meet
 MOST_LARGE_TILE_VALUES = {2: 11, 4: 9}  # by the size of an element; an LSTM's backward pass has 11
 MOST_STREAMED_BYTES = 2 << 20  # one SM takes 30 microseconds to read this much
 
@@ -29,7 +30,7 @@ MOST_STREAMED_BYTES = 2 << 20  # one SM takes 30 microseconds to read this much
 _GATED_TILES = ((16, 16, 4), (16, 32, 4), (16, 64, 4), (32, 16, 4), (64, 16, 4), (64, 32, 8))
 _LARGE_TILES = ((64, 32, 4), (64, 64, 8), (128, 32, 8))
 _FMA_TILES = ((16, 16, 4), (16, 32, 4), (32, 32, 8), (64, 32, 8))
-# Rows, the columns of all results together, and warps.
+# Rows, columns and warps.
 _BARE_TILES = ((16, 64, 4), (32, 64, 4), (64, 64, 4), (64, 128, 4), (128, 128, 8), (128, 256, 8))
 _BARE_FMA_TILES = ((16, 64, 4), (64, 64, 4))
 _SPLITS = (1, 2, 4, 8)
@@ -40,9 +41,8 @@ def plans_for(problem: Problem, device: Device) -> list[Plan | Unsupported]:
     program, dtype = problem.program, problem.dtype
     if dtype == "float64":
         return [Unsupported("triton", "its kernels do not reach float64")]
-    if not program.products:
-        return [Unsupported("triton", "the cell has no recurrent product")]
-    tf32, coarse = problem.tf32 and device.has_tf32, is_narrow(dtype) and device.is_nvidia
+    tf32 = problem.tf32 and device.has_tf32
+    coarse = is_narrow(dtype) and device.is_nvidia and not program.magnifies_errors
     variant = Variant(program, problem.directions, dtype, tf32, problem.packed, coarse)
     batch = next((size for size in BATCH_CLASSES if size >= problem.batch), BATCH_CLASSES[-1])
     offers = _offers(variant, device, batch)
@@ -57,18 +57,24 @@ def plans_for(problem: Problem, device: Device) -> list[Plan | Unsupported]:
 
 @lru_cache(maxsize=1024)
 def _offers(variant: Variant, device: Device, batch: int) -> list[TritonPlan | Unsupported]:
-    def best(kind: type[TritonPlan], tilings: Iterable[Tiling]) -> TritonPlan | Unsupported:
-        plans = [kind(variant, tiling, device) for tiling in tilings]
+    def best(
+        kind: type[TritonPlan], tilings: Iterable[Tiling], own: Variant = variant
+    ) -> TritonPlan | Unsupported:
+        plans = [kind(own, tiling, device) for tiling in dict.fromkeys(tilings)]
         if fitting := [plan for plan in plans if plan.shared_bytes <= device.shared_bytes]:
             return min(fitting, key=lambda plan: plan.step_time(batch))
+        if kind is ResidentPlan and own.tf32 and not own.scaled:
+            return best(kind, [plan.tiling for plan in plans], own._replace(scaled=True))
         needed, held = min(plan.shared_bytes for plan in plans) >> 10, device.shared_bytes >> 10
         return Unsupported(kind.name, f"it needs {needed} KiB of shared memory, and has {held}")
 
     gated = list(_gated_tilings(variant, device))
     return [
         _resident_refusal(variant) or best(ResidentPlan, _resident_tilings(variant, device)),
-        _streamed_refusal(variant) or best(StreamedPlan, _streamed_tilings(variant, gated)),
-        best(TiledPlan, gated),
+        _gated_refusal("streamed", variant)
+        or _streamed_refusal(variant)
+        or best(StreamedPlan, _streamed_tilings(variant, gated)),
+        _gated_refusal("tiled", variant) or best(TiledPlan, gated),
         best(SplitPlan, _bare_tilings(variant, device)),
     ]
 
@@ -78,7 +84,10 @@ def _units(variant: Variant) -> int:
 
 
 def _resident_tilings(variant: Variant, device: Device) -> list[Tiling]:
-    units = _units(variant)
+    units, program = _units(variant), variant.program
+    if not program.products:
+        units = units if program.row_ops else min(units, POINTWISE_UNITS)
+        return [Tiling(max(128 // units, 1), units, units, 4 if units <= 256 else 8, 1)]
     warps = min(max(units // 16, 2), 8)
     if device.is_amd:  # its compiler gives no fewer sequences to the matrix cores
         return [Tiling(16, units, units, warps, 1)]
@@ -87,9 +96,20 @@ def _resident_tilings(variant: Variant, device: Device) -> list[Tiling]:
 
 def _resident_refusal(variant: Variant) -> Unsupported | None:
     most = MOST_RESIDENT_UNITS if costs.uses_tensor_cores(variant) else MOST_RESIDENT_FMA_UNITS
-    if _units(variant) <= most:
-        return None
-    return Unsupported("resident", f"at this precision a program holds at most {most} units")
+    if variant.program.products and _units(variant) > most:
+        return Unsupported("resident", f"at this precision a program holds at most {most} units")
+    if variant.program.row_ops and _units(variant) > MOST_RESIDENT_ROW:
+        return Unsupported("resident", f"a program holds rows of at most {MOST_RESIDENT_ROW} units")
+    return None
+
+
+def _gated_refusal(kind: str, variant: Variant) -> Unsupported | None:
+    """For the plans that run the gates on each tile of a product."""
+    if not variant.program.products:
+        return Unsupported(kind, "the cell has no recurrent product")
+    if variant.program.row_ops:
+        return Unsupported(kind, "a norm needs whole rows, and its tiles hold only parts of them")
+    return None
 
 
 def _streamed_tilings(variant: Variant, gated: list[Tiling]) -> list[Tiling]:
@@ -123,10 +143,11 @@ def _gated_tilings(variant: Variant, device: Device) -> Iterator[Tiling]:
 
 
 def _bare_tilings(variant: Variant, device: Device) -> Iterator[Tiling]:
-    results = max(len(product.results) for product in variant.program.products)
+    products = variant.program.products
+    widest = max((len(own.results) * own.results[0].width for own in products), default=1)
     tiles = _BARE_TILES if costs.uses_tensor_cores(variant) else _BARE_FMA_TILES
     for rows, columns, warps in tiles:
-        units = min(padded_width(max(columns >> (results - 1).bit_length(), 1)), _units(variant))
+        units = min(columns, padded_width(widest))
         for depth, stages in _pipelines(variant, device):
             yield from (Tiling(rows, units, depth, warps, stages, splits) for splits in _SPLITS)
 

@@ -6,41 +6,65 @@ The function round them has `frame`, and `direction`, `valid` and `seats` from i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from rnngpu.backends.triton.frame import frame_of
 from rnngpu.backends.triton.shapes import Variant
-from rnngpu.trace.graph import Node, Slot
+from rnngpu.trace.graph import ROW_OPS, Node, Slot
+from rnngpu.trace.program import STATISTICS
 
 HEADER = """\
 import triton
 import triton.language as tl
 
 from rnngpu.kernels.triton.access import (
-    STEPS, add_to, locate, only_if, pointer, read, read_flag, read_vector, read_weights,
+    STEPS, add_to, locate, only_if, pointer, read, read_column, read_vector, read_weights,
     region, write,
 )
 from rnngpu.kernels.triton.numerics import (
-    as_factor, coarse_sigmoid, coarse_tanh, multiply_add, sigmoid, tanh, widen
+    as_factor, coarse_sigmoid, coarse_tanh, multiply_add, sigmoid, softplus, tanh, widen
 )
 """
 SITE = "direction, sequences, valid, seats, first_seat = site"
 
 _FORMATS = {
+    "fill": "{0}",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "sqrt": "tl.sqrt({0})",
+    "rsqrt": "tl.rsqrt({0})",
+    "softplus": "softplus({0})",
     "sigmoid": "{grade}sigmoid({0})",
     "tanh": "{grade}tanh({0})",
     "relu": "tl.where({0} <= 0, 0.0, {0})",
     "lerp": "{0} + {2} * ({1} - {0})",
     "le": "{0} <= {1}",
+    "lt": "{0} < {1}",
+    "eq": "{0} == {1}",
     "select": "tl.where({0}, {1}, {2})",
 }
 
 
+class Average(NamedTuple):
+    """A line that crosses units. For a row that spans tiles, `value` is one tile's part of it."""
+
+    name: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.value}"
+
+
 class Printer:
-    """Prints one step. `prefix` keeps its variables apart from another step's."""
+    """Prints one step. `prefix` keeps its variables apart from another step's.
+
+    A value that is the same in every row, or in every column, may have only one of them.
+    """
 
     def __init__(self, variant: Variant, prefix: str = "") -> None:
         self.variant, self.program = variant, variant.program
@@ -60,10 +84,17 @@ class Printer:
     def locate(self, step: str) -> str:
         return f"{self.rows}, {self.live} = locate(frame, site, {step}, {self.variant.packed})"
 
-    def compute(self, node: Node) -> str:
+    def compute(self, nodes: Iterable[Node]) -> Iterator[str | Average]:
         grade = "coarse_" * self.variant.coarse
-        value = _FORMATS[node.op].format(*map(self.name, node.args), grade=grade)
-        return f"{self.name(node)} = {value}"
+        for node in nodes:
+            name, args = self.name(node), [self.name(arg) for arg in node.args]
+            if node.op not in ROW_OPS:
+                yield f"{name} = {_FORMATS[node.op].format(*args, grade=grade)}"
+                continue
+            if node.op == "variance":  # about the mean, since the mean of the squares would cancel
+                yield self._average(f"{name}_mean", args, node.width)
+                args = [f"({arg} - {name}_mean) * ({arg} - {name}_mean)" for arg in args]
+            yield self._average(name, args, node.width)
 
     def fetch(self, node: Node) -> str:
         """A leaf as memory holds it. Nothing waits for the load until `convert`."""
@@ -72,12 +103,14 @@ class Printer:
             value = f"tl.full((1, 1), {number}, tl.float32)"
         elif node.op == "flag":
             array = f"pointer(frame[{self.frame.flag(node.ref.name)}], tl.int8)"
-            value = f"read_flag({array}, {self.rows}, {self.live})"
+            value = f"read_column({array}, {self.rows}, {self.live})"
         elif node.op == "vector":
             array = f"{self.parameter(node.ref.name)} + {node.ref.offset}"
             value = f"read_vector({array}, {self.units(node.width)}, {node.width})"
+        elif node.ref.name == STATISTICS:
+            value = f"read_column({self._rows_of(node.ref)})"
         else:
-            value = f"read({self._tokens(node.ref, node.width)})"
+            value = f"read({self._rows_of(node.ref)}, {self.units(node.width)}, {node.width})"
         return f"{self.name(node)} = {value}"
 
     def convert(self, nodes: Iterable[Node]) -> list[str]:
@@ -85,7 +118,8 @@ class Printer:
         return [forms[node.op].format(self.name(node)) for node in nodes if node.op in forms]
 
     def store(self, slot: Slot, node: Node) -> str:
-        return f"write({self._tokens(slot, node.width)}, {self.name(node)})"
+        width = 1 if slot.name == STATISTICS else node.width
+        return f"write({self._rows_of(slot)}, {self.units(node.width)}, {width}, {self.name(node)})"
 
     def parameter(self, name: str) -> str:
         return f"pointer(frame[{self.frame.parameter(name)}], {self.element})"
@@ -118,25 +152,29 @@ class Printer:
     def factor(self, value: str) -> str:
         return f"as_factor({value}, {self.element}, {self.variant.tf32})"
 
-    def within(self, node: Node, width: int) -> str:
+    def within(self, value: str, width: int) -> str:
         """Zero in the padding, where a NaN would spoil the product even at a weight of zero."""
-        return f"tl.where(({self.units(width)} < {width})[None, :], {self.name(node)}, 0.0)"
+        return f"tl.where(({self.units(width)} < {width})[None, :], {value}, 0.0)"
 
-    def _tokens(self, slot: Slot, width: int) -> str:
+    def _average(self, name: str, slices: list[str], width: int) -> Average:
+        total = f"tl.sum({self.within(' + '.join(slices), width)}, 1)"
+        return Average(name, f"{total}[:, None] * {1 / (len(slices) * width)!r}")
+
+    def _rows_of(self, slot: Slot) -> str:
         stride, wide = self.program.buffers[slot.name]
         dtype = "tl.float32" if wide else self.element
         array = self.tokens(self.frame.buffer(slot.name), dtype)
         starts = f"{self.rows} * {self.variant.directions * stride} + {slot.offset}"
         if self.variant.directions > 1:
             starts += f" + direction * {stride}"
-        return f"{array}, {starts}, {self.live}, {self.units(width)}, {width}"
+        return f"{array}, {starts}, {self.live}"
 
     def _state(self, field: int, width: int, live: str) -> str:
         array = self.tokens(field, "tl.float32")
         return f"{array}, seats * {width}, {live}, {self.units(width)}, {width}"
 
 
-def function(name: str, parameters: str, body: Iterable[str]) -> str:
+def function(name: str, parameters: str, body: Iterable[str | Average]) -> str:
     return f"\n\n@triton.jit\ndef {name}({parameters}):\n" + "".join(f"    {s}\n" for s in body)
 
 

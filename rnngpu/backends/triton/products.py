@@ -15,6 +15,8 @@ from rnngpu.dtypes import ITEM_BYTES, is_narrow
 
 LEAST_SHARE_SLICES = 8  # a shorter share would spend its time writing its sums
 SUMMED_BLOCK = 1024
+ROUNDED_SIDE = 32
+ROUNDING_KERNEL = KernelSpec("matmul.round_weights", ("i64",) * 4 + ("i32",) * 2, (ROUNDED_SIDE,))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ def multiply(
     a, b, out, transpose_a, transpose_b, accumulate = product
     m, n, k = out.rows, out.columns, a.rows if transpose_a else a.columns
     size, stream = ITEM_BYTES[dtype], kit.stream()
+    if tf32 and not transpose_a:  # `b` is a weight, which every row of tiles would round again
+        b, transpose_b = _rounded(runtime, kit, b, transpose_b, n, k), True
     (a_at, a_stride, a_run), (b_at, b_stride, b_run), (out_at, out_stride, out_run) = (
         _located(kit, window, size) for window in (a, b, out)
     )
@@ -102,6 +106,16 @@ def shares_kernel(dtype: str) -> KernelSpec:
     return KernelSpec(
         "matmul.add_shares", ("i64",) * 3 + ("i32",) * 4, (Dtype(dtype), SUMMED_BLOCK)
     )
+
+
+def _rounded(
+    runtime: Runtime, kit: Kit, weights: Window, transposed: bool, n: int, k: int
+) -> Window:
+    copy, (address, stride, _) = kit.empty((n, k), "float32"), _located(kit, weights, 4)
+    strides = (stride, 1) if transposed else (1, stride)
+    grid = (ceil_div(n, ROUNDED_SIDE) * ceil_div(k, ROUNDED_SIDE), 1, 1)
+    runtime.load(ROUNDING_KERNEL)(kit.stream(), grid, (address, kit.pointer(copy), *strides, n, k))
+    return Window.whole(copy)
 
 
 def _located(kit: Kit, window: Window, size: int) -> tuple[int, int, int]:

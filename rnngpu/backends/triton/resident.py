@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 from rnngpu.backends.base import Job
 from rnngpu.backends.costs import (
@@ -15,9 +16,9 @@ from rnngpu.backends.triton import costs
 from rnngpu.backends.triton.device import KernelSpec, Printed
 from rnngpu.backends.triton.frame import frame_of
 from rnngpu.backends.triton.plan import TritonPlan
-from rnngpu.backends.triton.resident_source import padded_width, resident_source
-from rnngpu.backends.triton.runtime import Runtime
-from rnngpu.backends.triton.shapes import ProductShape, ceil_div, product_shape
+from rnngpu.backends.triton.resident_source import resident_source
+from rnngpu.backends.triton.runtime import Grid, Runtime
+from rnngpu.backends.triton.shapes import ProductShape, ceil_div, padded_width, product_shape
 from rnngpu.dtypes import ITEM_BYTES
 from rnngpu.trace.program import Program
 
@@ -35,7 +36,6 @@ class ResidentShape:
 
 
 def held_weights(program: Program) -> int:
-    """Triton's tiles have sides that are powers of two."""
     return sum(
         sum(padded_width(node.width) for node in product.results)
         * len(product.operands)
@@ -49,13 +49,15 @@ class ResidentPlan(TritonPlan):
 
     @property
     def outline(self) -> str:
-        rows, warps = self.tiling.rows, self.tiling.warps
+        rows, units, _, warps, *_ = self.tiling
+        if not self.variant.program.products:
+            return f"one launch, {warps} warps for each {rows} sequences by {units} units"
         return f"one launch, {warps} warps holding all weights for each {rows} sequences"
 
     @cached_property
     def kernels(self) -> tuple[KernelSpec, ...]:
         program, rows = self.variant.program, self.tiling.rows
-        source, fields = resident_source(self.variant, rows), frame_of(program).fields
+        source, fields = resident_source(self.variant, self.tiling), frame_of(program).fields
         loaded = {node.ref for node in program.loads}
         overwrites = any(slot in loaded for slot, _ in program.stores)
         shape = ResidentShape(fields, rows, tuple(map(product_shape, program.products)), overwrites)
@@ -66,34 +68,50 @@ class ResidentPlan(TritonPlan):
         )
 
     @property
+    def factor_bytes(self) -> int:
+        return 2 if self.variant.scaled else ITEM_BYTES[self.variant.dtype]
+
+    @property
+    def weight_bytes(self) -> int:
+        return held_weights(self.variant.program) * self.factor_bytes
+
+    @property
     def shared_bytes(self) -> int:
-        program, size = self.variant.program, ITEM_BYTES[self.variant.dtype]
-        operands = max(len(product.operands) for product in program.products)
-        exchanged = max(self.tiling.rows, MMA_COLUMNS) * self.tiling.units
-        return held_weights(program) * size + exchanged * max(operands * size, 4 * 4)
+        (rows, units, *_), products = self.tiling, self.variant.program.products
+        if not products:
+            return 4 * rows * units
+        operands = max(len(product.operands) for product in products)
+        exchanged = max(rows, MMA_COLUMNS) * units
+        return self.weight_bytes + exchanged * max(operands * self.factor_bytes, 4 * 4)
+
+    def grid(self, batch: int) -> Grid:
+        (rows, units, *_), variant = self.tiling, self.variant
+        width = max(node.width for node in variant.program.stage_of)
+        return ceil_div(batch, rows), variant.directions, ceil_div(width, units)
 
     def step_time(self, batch: int) -> float:
         variant, device, program = self.variant, self.device, self.variant.program
         rows, units, *_ = self.tiling
-        weights = held_weights(program)
         sums_a_thread = rows * units / (32 * self.tiling.warps)
         multiplied = max(rows, MMA_COLUMNS) if costs.uses_tensor_cores(variant) else rows
+        rate = costs.tile_rate(device, variant, rows, sums_a_thread) * (1 + variant.scaled)
         products = max(
-            weights * ITEM_BYTES[variant.dtype] / costs.SHARED_RATE,
-            weights * multiplied / costs.tile_rate(device, variant, rows, sums_a_thread),
+            self.weight_bytes / costs.SHARED_RATE, held_weights(program) * multiplied / rate
         )
         # Operands and results each pass through shared memory.
         exchanges = 2 * EXCHANGE_CYCLES * len(program.products) / CYCLES_A_MICROSECOND
-        on_sm = exchanges + products + costs.pointwise_time(variant, rows * units)
-        waves = ceil_div(variant.directions * ceil_div(batch, rows), device.multiprocessors)
+        reductions = costs.averages(program) + variant.scaled * len(program.products)
+        on_sm = exchanges + products + reductions * costs.REDUCTION
+        on_sm += costs.pointwise_time(variant, rows * units)
+        waves = ceil_div(prod(self.grid(batch)), device.multiprocessors)
         moved = variant.directions * batch * token_bytes(variant.program, variant.dtype)
-        return max(waves * on_sm, token_time(device, moved))
+        return max(waves * on_sm, token_time(device, moved), costs.MEMORY_LATENCY)
 
     def start_time(self) -> float:
-        weight_bytes = held_weights(self.variant.program) * ITEM_BYTES[self.variant.dtype]
-        return START_MICROSECONDS + weight_bytes / costs.TILE_RATE + costs.TRITON_LAUNCH / 2
+        # Scaled weights are twice as large in memory, and are read twice.
+        reading = self.weight_bytes * (4 if self.variant.scaled else 1) / costs.TILE_RATE
+        return START_MICROSECONDS + reading + costs.TRITON_LAUNCH / 2
 
     def run(self, runtime: Runtime, job: Job) -> None:
         batch, frames = job.layout.batch, frame_of(self.variant.program).values(job)
-        grid = (ceil_div(batch, self.tiling.rows), self.variant.directions, 1)
-        runtime.load(self.kernels[0])(job.kit.stream(), grid, (frames, batch))
+        runtime.load(self.kernels[0])(job.kit.stream(), self.grid(batch), (frames, batch))

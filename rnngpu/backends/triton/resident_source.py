@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rnngpu.backends.triton.printer import HEADER, SITE, Printer, function, listed
-from rnngpu.backends.triton.shapes import Variant, product_shape, summed_columns
+from rnngpu.backends.triton.printer import HEADER, SITE, Average, Printer, function, listed
+from rnngpu.backends.triton.shapes import (
+    Tiling,
+    Variant,
+    padded_width,
+    product_shape,
+    summed_columns,
+)
 from rnngpu.trace.program import Product
 
-LEAST_UNITS = 16  # the shortest sum that `tl.dot` takes
+_IMPORTS = """\
+from rnngpu.kernels.triton.layouts import spread, spread_four
+from rnngpu.kernels.triton.scaling import exponents, scales, weight_scales
+"""
 
 
-def padded_width(width: int) -> int:
-    return max(1 << (width - 1).bit_length(), LEAST_UNITS)
-
-
-def resident_source(variant: Variant, rows: int) -> str:
-    cell = _Cell(variant, rows)
+def resident_source(variant: Variant, tiling: Tiling) -> str:
+    cell = _Cell(variant, tiling)
     return (
-        f"{HEADER}from rnngpu.kernels.triton.layouts import spread, spread_four\n"
+        HEADER
+        + _IMPORTS
         + function("begin", "frame, site, shape: tl.constexpr", cell.begin())
         + function("fetch", "frame, site, step", cell.fetch_inputs())
         + function("advance", "frame, site, parameters, inputs, carried", cell.advance())
@@ -27,9 +33,9 @@ def resident_source(variant: Variant, rows: int) -> str:
 
 
 class _Cell(Printer):
-    def __init__(self, variant: Variant, rows: int) -> None:
+    def __init__(self, variant: Variant, tiling: Tiling) -> None:
         super().__init__(variant)
-        program, self.tile_rows = variant.program, rows
+        program, self.tiling = variant.program, tiling
         self.summed = summed_columns(program)
         self.fetched = (*program.loads, *program.flags)
         weights = [
@@ -38,6 +44,7 @@ class _Cell(Printer):
             for result in range(len(product.results))
             for operand in range(len(product.operands))
         ]
+        weights += [f"unscale{index}" for index in range(len(program.products)) if variant.scaled]
         self.parameters = listed([*weights, *map(self.name, program.vectors)])
         self.inputs = listed([self.rows, self.live, *map(self.name, self.fetched)])
         totals = [f"total{node.number}" for node in self.summed]
@@ -48,18 +55,26 @@ class _Cell(Printer):
         return f"frame[{field}].to(tl.int64).to(tl.pointer_type({dtype}))"
 
     def units(self, width: int) -> str:
-        return f"tl.arange(0, {padded_width(width)})"
+        units = f"tl.arange(0, {self._columns(width)})"
+        if self.program.products or self.program.row_ops:
+            return units
+        return f"(tl.program_id(2) * {self.tiling.units} + {units})"
 
     def begin(self) -> Iterator[str]:
         yield SITE
         for index, product in enumerate(self.program.products):
             shape, matrix = product_shape(product), self.parameter(product.weights.name)
             outputs, inputs = self.units(shape.output_width), self.units(shape.input_width)
+            if self.variant.scaled:
+                weights = (
+                    f"{matrix} + {shape.first}, {product.weights.rows * product.weights.columns}"
+                )
+                yield f"scale, unscale{index} = weight_scales({weights})"
             for result in range(len(product.results)):
                 for operand in range(len(product.operands)):
                     place = f"{outputs}[:, None], {inputs}[None, :], {result}, {operand}"
                     weight = f"widen(read_weights({matrix}, {place}, shape.products[{index}]))"
-                    yield f"weight{index}_{result}_{operand} = {self.factor(weight)}"
+                    yield f"weight{index}_{result}_{operand} = {self._factor(weight)}"
         yield from map(self.fetch, self.program.vectors)
         yield from self.convert(self.program.vectors)
         for index, state in enumerate(self.program.states):
@@ -72,7 +87,7 @@ class _Cell(Printer):
         yield from (SITE, self.locate("step"), *map(self.fetch, self.fetched))
         yield f"return {self.inputs}"
 
-    def advance(self) -> Iterator[str]:
+    def advance(self) -> Iterator[str | Average]:
         program = self.program
         yield SITE
         yield f"{self.parameters} = parameters"
@@ -81,7 +96,7 @@ class _Cell(Printer):
         yield from self.convert(self.fetched)
         yield from (self.fetch(node) for node in program.stage_of if node.op == "const")
         for index, stage in enumerate(program.stages):
-            yield from map(self.compute, stage)
+            yield from self.compute(stage)
             for slot, node in program.stores:
                 if program.stage_of[node] == index:
                     yield self.store(slot, node)
@@ -107,15 +122,22 @@ class _Cell(Printer):
     def _multiply(self, index: int, product: Product) -> Iterator[str]:
         """Sequences are columns here, since tensor cores take 8 columns but 16 rows."""
         width = product_shape(product).input_width
-        for part, node in enumerate(product.operands):
-            value = f"tl.broadcast_to({self.within(node, width)}, {self._tile(width)})"
-            yield f"operand{index}_{part} = tl.trans({self.factor(value)})"
+        operands = [f"operand{index}_{part}" for part in range(len(product.operands))]
+        for name, node in zip(operands, product.operands, strict=True):
+            value = self.within(self.name(node), width)
+            yield f"{name} = tl.broadcast_to({value}, {self._tile(width)})"
+        if self.variant.scaled:  # each sequence by its own largest value, anew at every step
+            yield f"largest = exponents({operands[0]})"
+            yield from (f"largest = tl.maximum(largest, exponents({own}))" for own in operands[1:])
+            yield "scale, unscale = scales(tl.max(largest, 1)[:, None])"
+        yield from (f"{own} = tl.trans({self._factor(own)})" for own in operands)
+        tf32 = self.variant.tf32 and not self.variant.scaled
         for result, node in enumerate(product.results):
             name = self.name(node)
             yield f"{name} = tl.trans({self._zeros(node.width)})"
             for part in range(len(product.operands)):
                 factors = f"weight{index}_{result}_{part}, operand{index}_{part}"
-                yield f"{name} = multiply_add({factors}, {name}, {self.variant.tf32})"
+                yield f"{name} = multiply_add({factors}, {name}, {tf32})"
             yield f"{name} = tl.trans({name})"
         for first in range(0, len(product.results), 4):
             names = [self.name(node) for node in product.results[first : first + 4]]
@@ -125,9 +147,17 @@ class _Cell(Printer):
                 spare = 4 - len(names)
                 arguments = listed(names + names[:1] * spare)
                 yield f"{listed(names + ['_'] * spare)} = spread_four{arguments}"
+        for name in map(self.name, product.results if self.variant.scaled else ()):
+            yield f"{name} = {name} * unscale{index} * unscale"
+
+    def _factor(self, value: str) -> str:
+        return f"({value} * scale).to(tl.float16)" if self.variant.scaled else self.factor(value)
+
+    def _columns(self, width: int) -> int:
+        return min(padded_width(width), self.tiling.units)
 
     def _tile(self, width: int) -> str:
-        return f"({self.tile_rows}, {padded_width(width)})"
+        return f"({self.tiling.rows}, {self._columns(width)})"
 
     def _zeros(self, width: int) -> str:
         return f"tl.full({self._tile(width)}, 0, tl.float32)"

@@ -19,6 +19,9 @@ from rnngpu.trace.program import Product, Program
 
 LINE_BYTES = 128
 GATE_ROWS, MOST_GATE_UNITS = 16, 64
+MOST_WIDE_TILE_SHARES = 16  # a gate kernel loads them all at once, so more would spill
+LEAST_ROW_TILE = 256  # the elements in a gate tile of whole rows
+LEAST_UNITS = 16  # the shortest sum that `tl.dot` takes
 REPACKED_SIDE = 32  # of the squares in which weights are repacked
 
 
@@ -31,6 +34,7 @@ class Variant(NamedTuple):
     tf32: bool
     packed: bool
     coarse: bool  # whether activations are NVIDIA's single instructions
+    scaled: bool = False  # whether scaled float16 factors stand in for TF32 ones
 
 
 class Tiling(NamedTuple):
@@ -40,6 +44,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     splits: int = 0  # the programs that share a tile's sum, if the gates have their own kernel
+    widest_row: int = 2048  # that a gate tile holds whole, at 8 units a thread
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class ProductShape:
     outer: int = 0  # all results, padded
     inner: int = 0  # all operands, padded
     group: int = 1  # the results that share a tile
-    groups: int = 0
+    groups: int = 1
     group_stride: int = 0
     slices: int = 0
     splits: int = 1
@@ -78,6 +83,8 @@ class PhasedShape:
     gate_units: int
     phases: int
     unit_tiles: tuple[int, ...]  # for each phase
+    gate_tiles: tuple[int, ...]  # likewise
+    multiplies: bool
     products: tuple[ProductShape, ...]
     records_at: int
     carried_at: tuple[int, ...]  # for each of the staging's carried nodes
@@ -95,6 +102,11 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
+
+
+def padded_width(width: int) -> int:
+    """Triton's tiles have sides that are powers of two."""
+    return max(1 << (width - 1).bit_length(), LEAST_UNITS)
 
 
 def product_shape(product: Product) -> ProductShape:
@@ -121,7 +133,7 @@ def summed_columns(program: Program) -> dict[Node, list[int]]:
 def phased_shape(variant: Variant, tiling: Tiling) -> PhasedShape:
     program, size = variant.program, ITEM_BYTES[variant.dtype]
     staging, fields = staging_of(program, variant.packed), frame_of(program).fields
-    granule = max(tiling.units, tiling.depth, REPACKED_SIDE)
+    granule = max(0 if tiling.splits else tiling.units, tiling.depth, REPACKED_SIDE)
     products = [_padded(product, tiling, granule) for product in program.products]
     end = 0
 
@@ -135,17 +147,27 @@ def phased_shape(variant: Variant, tiling: Tiling) -> PhasedShape:
     records_at = end
     operands = [take(2 * own.inner * size) for own in products]
     carried_at = tuple(take(4 * node.width) for node in staging.carried)
-    shares_at = take(max(4 * own.splits * own.outer for own in products) if tiling.splits else 0)
-    gate_tile = (GATE_ROWS, min(granule, MOST_GATE_UNITS))
+    shares = [4 * own.splits * own.outer for own in products if tiling.splits]
+    shares_at = take(max(shares, default=0))
+    covered = [round_up(width, granule) for width in staging.widths]
+    gate_rows, gate_units = GATE_ROWS, min(max(granule, tiling.units), MOST_GATE_UNITS)
+    if any(own.splits * own.results > MOST_WIDE_TILE_SHARES for own in products):
+        gate_units = REPACKED_SIDE
+    if program.row_ops:
+        gate_units = min(padded_width(max(covered)), tiling.widest_row)
+        gate_rows = ceil_div(LEAST_ROW_TILE, gate_units)
     return PhasedShape(
         fields,
         variant.tf32,
         tiling.rows,
         tiling.units,
         tiling.depth,
-        *gate_tile,
-        phases=len(products) + 1,
-        unit_tiles=tuple(round_up(width, granule) // tiling.units for width in staging.widths),
+        gate_rows,
+        gate_units,
+        phases=len(staging.stages),
+        unit_tiles=tuple(ceil_div(width, tiling.units) for width in covered),
+        gate_tiles=tuple(ceil_div(width, gate_units) for width in covered),
+        multiplies=bool(products),
         products=tuple(
             replace(own, weights_at=weights_at, operands_at=operands_at)
             for own, weights_at, operands_at in zip(products, weights, operands, strict=True)
@@ -162,16 +184,14 @@ def _padded(product: Product, tiling: Tiling, granule: int) -> ProductShape:
     shape = product_shape(product)
     output, operand = round_up(shape.output_width, granule), round_up(shape.input_width, granule)
     inner = len(product.operands) * operand
+    outer, slices = shape.results * output, inner // tiling.depth
+    shape = replace(shape, padded_output=output, padded_input=operand, inner=inner, slices=slices)
+    if tiling.splits:
+        return replace(
+            shape,
+            outer=round_up(outer, max(tiling.units, REPACKED_SIDE)),
+            splits=min(tiling.splits, slices),
+        )
     group = next(count for count in (4, 2, 1) if shape.results % count == 0)
-    return replace(
-        shape,
-        padded_output=output,
-        padded_input=operand,
-        outer=shape.results * output,
-        inner=inner,
-        group=group,
-        groups=shape.results // group,
-        group_stride=group * output * inner,
-        slices=inner // tiling.depth,
-        splits=min(max(tiling.splits, 1), inner // tiling.depth),
-    )
+    groups, group_stride = shape.results // group, group * output * inner
+    return replace(shape, outer=outer, group=group, groups=groups, group_stride=group_stride)

@@ -31,10 +31,12 @@ class Staging:
 @lru_cache(maxsize=1024)
 def staging_of(program: Program, packed: bool) -> Staging:
     """A buffer's columns are loaded once, by the first stage that needs them."""
-    count = len(program.stages)
+    # The opening phase runs only once, so a step with no product still needs a second stage.
+    computed = program.stages if program.products else (*program.stages, ())
+    count = len(computed)
     home = dict(program.stage_of)
     sums = list(dict.fromkeys(node for _, node in program.sums))
-    uses = [{arg for node in stage for arg in node.args} for stage in program.stages]
+    uses = [{arg for node in stage for arg in node.args} for stage in computed]
     for used, product in zip(uses, program.products, strict=False):
         used.update(product.operands)
     uses[-1].update(program.next_states)
@@ -66,7 +68,7 @@ def staging_of(program: Program, packed: bool) -> Staging:
                 if node.op in _REREAD or (node.op == "load" and home[node] == index)
             ),
             recalled=recalled[index],
-            computed=program.stages[index],
+            computed=computed[index],
             kept=tuple(node for node in carried if home[node] == index),
             stores=tuple(stores[index]),
             sums=tuple(node for node in sums if home[node] == index),
@@ -74,7 +76,8 @@ def staging_of(program: Program, packed: bool) -> Staging:
         for index in range(count)
     )
     widths = [
-        max(node.width for node in (*ordered[index], *stages[index].kept)) for index in range(count)
+        max(node.width for node in (*used, *stage.kept))
+        for used, stage in zip(ordered, stages, strict=True)
     ]
     # The first phase clears the sums, and the last one opens the next step.
     widths[0] = max(node.width for node in program.stage_of)

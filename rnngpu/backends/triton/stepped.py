@@ -10,14 +10,9 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from functools import cached_property, lru_cache
+from operator import mul
 
 from rnngpu.backends.base import DeviceError, Job, PlanError
-from rnngpu.backends.costs import (
-    FUSED_LATENCY,
-    GATES_LATENCY,
-    GRAPH_NODE,
-    PRODUCT_LATENCY,
-)
 from rnngpu.backends.triton import costs
 from rnngpu.backends.triton.device import Dtype, KernelSpec
 from rnngpu.backends.triton.phased import STEP_SIGNATURE, PhasedPlan
@@ -101,27 +96,27 @@ class TiledPlan(SteppedPlan):
     def step_time(self, batch: int) -> float:
         waves = [self.waves(grid) for grid in self.grids(batch)]
         products = sum(
-            GRAPH_NODE + FUSED_LATENCY + self.product_time(product, batch, count)
+            costs.TILED_KERNEL + self.product_time(product, batch, 1, count)
             for product, count in zip(self.shape.products, waves, strict=True)
         )
-        elements = waves[-1] * self.tiling.rows * self.tiling.units
-        return products + max(
-            costs.pointwise_time(self.variant, elements), self.traffic_time(batch)
-        )
+        gates = self.gates_time(batch, self.tiling.rows, waves[-1] * self.tiling.units)
+        return products + gates + self.sums_time(1)
 
 
 class SplitPlan(SteppedPlan):
-    """For a long sum with few tiles, as in a backward pass at a small batch."""
+    """For a long sum with few tiles, as in a backward pass at a small batch. It serves any cell."""
 
     name = "split"
 
     @property
     def outline(self) -> str:
         rows, units, *_ = self.tiling
+        if not self.shape.products:
+            return "a gate kernel a step, replayed as a graph"
         shares = max(product.splits for product in self.shape.products)
         return (
             f"{len(self.shape.products)} × (product + gate kernel) a step, on tiles of {rows} "
-            f"sequences by {units} units in {shares} shares, replayed as a graph"
+            f"sequences by {units} columns in {shares} shares, replayed as a graph"
         )
 
     @cached_property
@@ -130,7 +125,8 @@ class SplitPlan(SteppedPlan):
         specs: list[KernelSpec] = []
         for phase in range(1, self.shape.phases):
             constants = (self.shape, dtype, phase)
-            specs.append(KernelSpec("phases.split_product", STEP_SIGNATURE, constants, *options))
+            product = KernelSpec("phases.split_product", STEP_SIGNATURE, constants, *options)
+            specs += [product] * self.shape.multiplies
             specs.append(self.gate_kernel(phase))
         return tuple(specs)
 
@@ -138,16 +134,21 @@ class SplitPlan(SteppedPlan):
         (rows, units, *_), grids = self.tiling, []
         for phase, product in enumerate(self.shape.products, start=1):
             deep = self.variant.directions * product.splits
-            grids.append((ceil_div(batch, rows), product.padded_output // units, deep))
+            grids.append((ceil_div(batch, rows), product.outer // units, deep))
             grids.append(self.gate_grid(phase, batch))
-        return grids
+        return grids or [self.gate_grid(1, batch)]
 
     def step_time(self, batch: int) -> float:
-        latency = 2 * GRAPH_NODE + PRODUCT_LATENCY + GATES_LATENCY
-        return self.traffic_time(batch) + sum(
-            latency + self.product_time(product, batch, self.waves(grid))
-            for product, grid in zip(self.shape.products, self.grids(batch)[::2], strict=True)
+        shape, grids = self.shape, self.grids(batch)
+        products = sum(
+            costs.PRODUCT_KERNEL + self.product_time(product, batch, 1, self.waves(grid))
+            for product, grid in zip(shape.products, grids[::2], strict=False)
         )
+        waits = (shape.phases - 1) * costs.GATE_KERNEL + self.sums_time(shape.gate_rows > 1)
+        waits += costs.averages(self.variant.program) * costs.REDUCTION
+        waits += sum(map(mul, self.sweeps[1:], shape.gate_tiles[1:])) * costs.MEMORY_LATENCY
+        gates = self.gates_time(batch, shape.gate_rows, self.waves(grids[-1]) * shape.gate_units)
+        return products + waits + gates
 
 
 def _chunks(runtime: Runtime, stream: int, steps: int) -> list[int]:

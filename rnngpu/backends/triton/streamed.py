@@ -5,10 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 
 from rnngpu.backends.base import Job
-from rnngpu.backends.costs import (
-    GATES_LATENCY,
-    token_bytes,
-)
 from rnngpu.backends.triton import costs
 from rnngpu.backends.triton.device import Dtype, KernelSpec
 from rnngpu.backends.triton.phased import PhasedPlan
@@ -36,19 +32,14 @@ class StreamedPlan(PhasedPlan):
         programs = self.variant.directions * ceil_div(batch, rows)
         waves = ceil_div(programs, self.device.multiprocessors)
         products = sum(
-            self.product_time(product, batch, waves * product.padded_output // units)
+            self.product_time(product, batch, waves * product.padded_output // units, 1)
             for product in shape.products
         )
-        # A tile waits for its first slice, and then for the values that its gates need.
-        waiting = waves * sum(shape.unit_tiles[1:]) * (costs.L2_LATENCY + GATES_LATENCY / 2)
-        gates = costs.pointwise_time(self.variant, waves * rows * units * shape.unit_tiles[-1])
-        tokens = (
-            waves
-            * min(rows, batch)
-            * token_bytes(self.variant.program, self.variant.dtype)
-            / costs.TILE_RATE
+        waiting = waves * sum(shape.unit_tiles[1:]) * costs.STREAMED_TILE
+        waiting += self.sums_time(waves * shape.unit_tiles[-1])
+        return (
+            products + waiting + self.gates_time(batch, rows, waves * units * shape.unit_tiles[-1])
         )
-        return products + waiting + max(gates, tokens, self.traffic_time(batch))
 
     def run(self, runtime: Runtime, job: Job) -> None:
         self.open(runtime, job)
