@@ -21,7 +21,8 @@ for path in sorted({*checkout.glob("rnngpu/**/*.py"), *checkout.glob("rnngpu/ker
         import_module(".".join(relative.with_suffix("").parts).removesuffix(".__init__"))
         imported += 1
     except ImportError as error:
-        if not any(name in str(error) and not find_spec(name) for name in ("torch", "triton")):
+        optional = ("keras", "onnx", "torch", "triton")
+        if not any(name in str(error) and not find_spec(name) for name in optional):
             raise
 
 kernels = sorted(checkout.glob("kernels/**/*.cu*")) + sorted(checkout.glob("rnngpu/checks/*.cu*"))

@@ -9,8 +9,10 @@ from rnngpu.selection import use_backend
 from rnngpu.trace.cell import cell
 
 if _typing.TYPE_CHECKING:
+    from rnngpu import keras as keras
     from rnngpu import models as models
     from rnngpu import nn as nn
+    from rnngpu import onnx as onnx
     from rnngpu.explanation import explain as explain
     from rnngpu.nn.swap import accelerate as accelerate
     from rnngpu.nn.swap import restore as restore
@@ -22,8 +24,10 @@ __version__ = "0.1.0"
 __all__ = ["cell", "cells", "ops", "scan", "scan_vjp", "use_backend"]
 
 _LAZY_MODULES = {
+    "keras": "rnngpu.keras",
     "models": "rnngpu.models",
     "nn": "rnngpu.nn",
+    "onnx": "rnngpu.onnx",
     "accelerate": "rnngpu.nn.swap",
     "restore": "rnngpu.nn.swap",
     "explain": "rnngpu.explanation",
@@ -35,7 +39,7 @@ def __getattr__(name: str) -> _typing.Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'rnngpu' has no attribute {name!r}")
     module = _importlib.import_module(_LAZY_MODULES[name])
-    return module if name in ("models", "nn") else getattr(module, name)
+    return module if name in ("keras", "models", "nn", "onnx") else getattr(module, name)
 
 
 def __dir__() -> list[str]:

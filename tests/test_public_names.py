@@ -16,9 +16,14 @@ def run_python(code):
 
 
 def test_the_public_names_are_exactly_these():
-    names = "__version__ accelerate cell cells explain models nn ops restore scan scan_vjp source"
+    names = (
+        "__version__ accelerate cell cells explain keras models nn onnx ops restore scan scan_vjp "
+        "source"
+    )
     assert dir(rnngpu) == [*names.split(), "use_backend"]
     assert all(hasattr(rnngpu, name) for name in dir(rnngpu))
+    assert rnngpu.keras.__all__ == ["convert"]
+    assert rnngpu.onnx.__all__ == ["OPS", "convert"]
     assert rnngpu.cells.__all__ == ["gru", "lstm", "rnn"]
 
 
@@ -78,3 +83,26 @@ def test_training_on_numpy_imports_no_torch_cupy_or_triton():
 def test_without_torch_the_error_names_the_extra(name):
     result = run_python(f"import sys, rnngpu; sys.modules['torch'] = None; rnngpu.{name}")
     assert "rnngpu[torch]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("missing", "code"),
+    [
+        ("onnx", "rnngpu.onnx"),
+        ("torch", "rnngpu.onnx.convert('model.onnx')"),
+        ("keras", "rnngpu.keras.convert(None)"),
+    ],
+)
+def test_without_a_package_for_importing_the_error_names_the_extra(missing, code):
+    result = run_python(f"import sys, rnngpu; sys.modules[{missing!r}] = None; {code}")
+    assert f"rnngpu[{missing}]" in result.stderr.splitlines()[-1]
+
+
+def test_the_onnx_operators_run_without_torch():
+    result = run_python(
+        "import sys, numpy, rnngpu\n"
+        "one = numpy.ones((1, 1, 1))\n"
+        "y = rnngpu.onnx.OPS[0].eval(one, 3 * one, one, n_outputs=1, activations=['Softsign'])\n"
+        "print(y.item(), 'torch' in sys.modules)"
+    )
+    assert result.stdout == "0.75 False\n", result.stderr
