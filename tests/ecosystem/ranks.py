@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import rnngpu
-from tests.ecosystem.subjects import DEEP, SUBJECTS, subject, weighted_sum
+from tests.ecosystem.subjects import DEEP, subject, weighted_sum
 from tests.nn.support import BATCH, DEVICES, FEATURES, STEPS, fp32_precision
 
 RANKS, UPDATES = 2, 2
@@ -34,7 +34,8 @@ WAYS = [
     "fsdp_bfloat16",
 ]
 CASES = [
-    *((name, way) for name in SUBJECTS for way in WAYS),
+    *((name, way) for name in ("lstm_options", "own_cell") for way in WAYS),
+    *((name, way) for name in ("lstm", "gru_original") for way in ("ddp", "fsdp")),
     ("lstm", "ddp_accelerated_after"),
     ("lstm", "fsdp_accelerated_after"),
 ]

@@ -45,6 +45,8 @@ def looped(name, layer):
 
     def forward(x, hx=None, mask=None):
         assert hx is None
+        if mask is None:
+            mask = x.new_ones(x.shape[:2], dtype=torch.bool)
         initial = [x.new_zeros(count, x.shape[1], width) for width in widths]
         weights = {own: getattr(twin, own) for own in names}
         return run_loop(step, twin, weights, x, initial, mask)[:2]

@@ -83,7 +83,7 @@ class Training:
 
 
 def test_training_goes_on_across_both_swaps_as_if_there_were_none(device):
-    swapped, stock = Training(device), Training("cpu")
+    swapped, stock = Training(device), Training(device)
     for swap in (None, rnngpu.accelerate, None, rnngpu.restore, None, rnngpu.accelerate):
         if swap:
             swap(swapped.model)

@@ -56,7 +56,7 @@ def seeded_results(layer, x, seed):
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_rewritten_weights_train_as_in_a_loop(name, rewrite, device):
     layer, x = subject(name, device, **DEEP).double(), sequence()
-    both = layer, looped(name, layer)
+    both = layer, looped(name, layer).to(device)  # so that torch rounds both rewrites alike
     for own in both:
         for matrix in matrices_of(own):
             REWRITES[rewrite](own, matrix)
