@@ -8,11 +8,12 @@ from typing import Any
 
 from rnngpu.backends.base import BackendUnavailable, Problem, Unsupported
 from rnngpu.backends.cuda import backend as cuda
+from rnngpu.backends.cuda.device import H100
 from rnngpu.backends.cuda.sources import kernel_text
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.backends.numpy.printer import print_program
 from rnngpu.backends.triton import planner as triton
-from rnngpu.backends.triton.device import H100 as TritonDevice
+from rnngpu.backends.triton.device import Device as TritonDevice
 from rnngpu.backends.triton.device import Printed
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
 from rnngpu.signature import check_cell, signature_of
