@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rnngpu.forks import after_fork, claim_gpu
+
 Array = Any
 HostArray = np.ndarray[Any, Any]
 
@@ -117,6 +119,7 @@ class CupyKit(NumpyKit):
     on_host = False
 
     def __init__(self, gpu: int) -> None:
+        claim_gpu()
         self.gpu = gpu
         self.xp = sys.modules["cupy"]
 
@@ -136,6 +139,7 @@ class CupyKit(NumpyKit):
 
 HOST = NumpyKit()
 _cupy_kit = cache(CupyKit)
+after_fork(_cupy_kit.cache_clear)
 
 
 def kit_of(array: Array) -> Kit | None:

@@ -39,6 +39,13 @@ class DeviceError(RuntimeError):
     """A kernel timed out or faulted, so earlier results cannot be trusted."""
 
 
+class OutOfMemory(MemoryError, RuntimeError):
+    """The driver or a library found the GPU full. No plan is at fault, so none is dropped."""
+
+    def __str__(self) -> str:
+        return f"CUDA out of memory. {super().__str__()}"  # the words that batch-size finders seek
+
+
 class Layout(NamedTuple):
     """Which row of a buffer holds step t of sequence b.
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rnngpu.arrays import ALIGNMENT, HostArray
+from rnngpu.forks import after_fork, claim_gpu
 
 _NAMES = ("float16", "bfloat16", "float32", "float64", "bool", "uint8", "int32", "int64")
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES}
@@ -42,6 +43,8 @@ class TorchKit:
     """Its methods are for use where autograd is not recording."""
 
     def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            claim_gpu()
         self.device = device
         self.on_host = device.type == "cpu"
         # ROCm builds also call their devices "cuda".
@@ -124,6 +127,7 @@ class TorchKit:
 
 
 _kit_on = cache(TorchKit)
+after_fork(_kit_on.cache_clear)
 
 
 def torch_kit(device: torch.device) -> TorchKit:

@@ -26,9 +26,10 @@ from rnngpu.qualify.parity import Parity
 from rnngpu.qualify.primitives import primitives_task
 from rnngpu.qualify.report import Report
 from rnngpu.qualify.sanitizers import sanitizer_tasks
+from rnngpu.qualify.strain import strain_tasks
 from rnngpu.qualify.tally import Tally, failure_lines, is_clean, summary
 
-PARTS = ("primitives", "parity", "sanitizers", "bench", "cells")
+PARTS = ("primitives", "parity", "sanitizers", "strain", "bench", "cells")
 TRITON_PARTS = ("parity", "bench", "cells")  # the last only if named, as it is slow to compile
 TRITON_CASES = 50  # of the plain cells; each takes most of a minute to compile
 CHECKS_SHARE = 0.55  # of the time limit, if the workloads are to be timed afterwards
@@ -141,6 +142,10 @@ class _Qualification:
         run_tasks(retries, usable_cores(), deadline)
         self.report.save()
         self._say("checked and compiled")
+        if "strain" in self.parts:  # apart, since it holds the GPU for seconds at a time
+            strains = strain_tasks(self.target, self._tally("strain"))
+            run_tasks(strains, usable_cores(), self.deadline)
+            self._say("strained")
 
     def _cases(self) -> list[Case]:
         cases = all_full_cases()

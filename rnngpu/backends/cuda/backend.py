@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import threading
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Protocol, cast
@@ -14,6 +17,13 @@ from rnngpu.backends.cuda.persistent.planner import persistent_plans
 from rnngpu.backends.cuda.stepwise.planner import stepwise_plans
 from rnngpu.backends.cuda.tuning import capped, winner_first
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
+
+TIMED_OUT = (
+    "an earlier persistent kernel gave up waiting for its other blocks, and left NaN in its "
+    "results; discard what was computed from them"
+)
+
+_opening = threading.Lock()
 
 
 class CudaPlan(Plan, Protocol):
@@ -44,10 +54,7 @@ class CudaBackend:
 
     def run(self, plan: Plan, job: Job) -> None:
         if self.driver.take_alarm():
-            raise DeviceError(
-                "an earlier persistent kernel gave up waiting for its other blocks, and filled its "
-                "outputs with NaN; the GPU may be overloaded by other processes"
-            )
+            raise DeviceError(TIMED_OUT)
         try:
             cast(CudaPlan, plan).run(self.driver, job)
         except DeviceError as error:
@@ -64,12 +71,25 @@ class CudaBackend:
         return self.driver.is_capturing(kit.stream())
 
 
-@cache
 def backend_on(gpu: int) -> CudaBackend:
-    """Raises `BackendUnavailable`."""
+    """One for each GPU, so that all threads hear the same alarm. Raises `BackendUnavailable`."""
+    with _opening:
+        return _opened(gpu)
+
+
+@cache
+def _opened(gpu: int) -> CudaBackend:
     from rnngpu.backends.cuda.cupy_driver import open_driver
 
-    return CudaBackend(open_driver(gpu))
+    backend = CudaBackend(open_driver(gpu))
+    atexit.register(_report_last_time_out, backend.driver)
+    return backend
+
+
+def _report_last_time_out(driver: Driver) -> None:
+    """No call follows a process's last one, nor the replays of a captured graph."""
+    if driver.take_alarm():
+        warnings.warn(f"rnngpu: {TIMED_OUT}", RuntimeWarning, stacklevel=1)
 
 
 def _column_major(kit: Kit, product: Matmul, dtype: str, tf32: bool) -> Gemm:

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from rnngpu.arrays import Kit
-from rnngpu.backends.base import DeviceError, PlanError
+from rnngpu.backends.base import DeviceError, OutOfMemory, PlanError
 from rnngpu.backends.cuda.driver import Gemm
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
 
@@ -20,6 +20,7 @@ DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
 GEMM_DEFAULT = -1
 MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
+STATUS_ALLOC_FAILED = 3
 FATAL_STATUSES = (11, 13, 14)  # mapping error, execution failed, internal error
 INT32_MAX = 2**31 - 1
 
@@ -99,12 +100,15 @@ class Cublas:
             self._check(library.cublasSetStream_v2(handle, stream), "to take the stream")
             self._stream = stream
         if workspace != self._workspace:
+            self._workspace = None  # or Ctrl-C could leave the handle with one that is freed
             self._check(library.cublasSetWorkspace_v2(handle, *workspace), "to take its workspace")
             self._workspace = workspace
 
     def _check(self, status: int, doing: str) -> None:
         if status:
             reason = self._library.cublasGetStatusString(status).decode()
+            if status == STATUS_ALLOC_FAILED:
+                raise OutOfMemory(f"cuBLAS failed {doing}: {reason}")
             kind = DeviceError if status in FATAL_STATUSES else PlanError
             raise kind(f"cuBLAS failed {doing}: {reason}")
 

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
+import warnings
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from rnngpu.arrays import Kit
-from rnngpu.backends.base import BackendUnavailable, DeviceError, PlanError
+from rnngpu.backends.base import BackendUnavailable, DeviceError, OutOfMemory, PlanError
 from rnngpu.backends.cuda.cublas import Cublas, load_cublas
 from rnngpu.backends.cuda.device import Device, KernelSpec
 from rnngpu.backends.cuda.driver import Command, Driver, Gemm, Graph, Kernel, Launch
 from rnngpu.backends.cuda.libcuda import NON_PORTABLE_CLUSTER_SIZE_ALLOWED, Libcuda, failure
+from rnngpu.forks import after_fork, claim_gpu
 
 CACHED_KERNELS = 1024
 PORTABLE_CLUSTER = 8
 OLDEST_NVRTC = (12, 3)  # the first with 128-bit relaxed accesses
 INSTALL = "install rnngpu[cuda12] or rnngpu[cuda13], to match the driver's CUDA version"
+MOVE_CACHE = "set CUPY_CACHE_DIR to a folder that can be written"
+IN_MEMORY = "CUPY_CACHE_IN_MEMORY"
+
+_loading = threading.Lock()  # of a function's attributes, and of `IN_MEMORY`
 
 Result = TypeVar("Result")
 
@@ -32,6 +39,8 @@ def open_driver(gpu: int) -> Driver:
         import cupy
     except ImportError as error:
         raise BackendUnavailable(f"CuPy cannot be imported; {INSTALL}") from error
+    except OSError as error:  # importing it makes the folder of its cache
+        raise BackendUnavailable(f"CuPy cannot start ({error}); {MOVE_CACHE}") from error
     if cupy.cuda.runtime.is_hip:
         raise BackendUnavailable("this CuPy is built for ROCm, and the kernels need an NVIDIA GPU")
     try:
@@ -42,10 +51,11 @@ def open_driver(gpu: int) -> Driver:
         ) from error
     if not 0 <= gpu < count:
         raise BackendUnavailable(f"GPU {gpu} was asked for, but CuPy finds {count}")
+    claim_gpu()
     try:
         _check_compiler(cupy)
         return CupyDriver(cupy, gpu, Libcuda(), load_cublas())
-    except DeviceError:
+    except (DeviceError, OutOfMemory):
         raise
     except PlanError as error:
         raise BackendUnavailable(f"GPU {gpu} cannot be opened: {error}") from error
@@ -102,8 +112,8 @@ class CupyDriver:
             outer = api.ctxGetCurrent()
             if outer == self._context:
                 return function(*arguments)
-            api.ctxSetCurrent(self._context)
-            try:
+            try:  # Ctrl-C strikes as a call returns, so what must be undone is called in here
+                api.ctxSetCurrent(self._context)
                 return function(*arguments)
             finally:
                 api.ctxSetCurrent(outer)
@@ -133,14 +143,16 @@ class CupyDriver:
         self.alarm_address: int = runtime.hostAlloc(8, flags)
         self._alarm = ctypes.c_int64.from_address(self.alarm_address)
         self._alarm.value = 0
+        # A child does not inherit pinned memory, and would crash on reading it.
+        after_fork(partial(setattr, self, "_alarm", ctypes.c_int64()))
         self._cublas = Cublas(cublas, self.device.multiprocessors)
         self._recording = threading.Lock()
         self._recording_stream: int = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
 
     def _record(self, commands: Sequence[Command], workspace: tuple[int, int]) -> int:
         runtime, stream = self._runtime, self._recording_stream
-        runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
         try:
+            runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
             for command in commands:
                 if isinstance(command, Launch):
                     command.kernel.launch(stream, command.grid, command.arguments)
@@ -158,9 +170,27 @@ class CupyDriver:
 
     def _load(self, spec: KernelSpec) -> Kernel:
         try:
-            return self.call_relaxed(CupyKernel, self, spec)
+            with _loading:
+                return self.call_relaxed(self._load_with_or_without_cache, spec)
         except self.cupy.cuda.compiler.CompileException as error:
             raise PlanError(f"NVRTC refused {spec.name}: {error}") from error
+
+    def _load_with_or_without_cache(self, spec: KernelSpec) -> Kernel:
+        """CuPy mends a damaged file, but gives up if it cannot read or write one."""
+        try:
+            return CupyKernel(self, spec)
+        except OSError as error:
+            message = f"rnngpu cannot cache its kernels ({error.strerror}); {MOVE_CACHE}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        outer = os.environ.get(IN_MEMORY)
+        try:
+            os.environ[IN_MEMORY] = "1"  # only for now, so that what is cached is still found
+            return CupyKernel(self, spec)
+        finally:
+            if outer is None:
+                os.environ.pop(IN_MEMORY, None)
+            else:
+                os.environ[IN_MEMORY] = outer
 
 
 class CupyKernel:
@@ -213,8 +243,12 @@ class CupyGraph:
         runtime = driver.cupy.cuda.runtime
         self._driver, self._executable, self._launch = driver, executable, runtime.graphLaunch
         # CUDA lets a launch that is under way finish first.
-        destroy = weakref.finalize(self, driver.call_relaxed, runtime.graphExecDestroy, executable)
-        destroy.atexit = False
+        weakref.finalize(self, _destroy_graph, driver, executable, os.getpid()).atexit = False
 
     def launch(self, stream: int) -> None:
         self._driver.call(self._launch, self._executable, stream)
+
+
+def _destroy_graph(driver: CupyDriver, executable: int, owner: int) -> None:
+    if os.getpid() == owner:
+        driver.call_relaxed(driver.cupy.cuda.runtime.graphExecDestroy, executable)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import CDLL, POINTER, Structure, byref, c_char_p, c_int, c_uint, c_void_p
 
-from rnngpu.backends.base import DeviceError, PlanError
+from rnngpu.backends.base import DeviceError, OutOfMemory, PlanError
 
 NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 STREAM_CAPTURE_MODE_RELAXED = 2
+ERROR_OUT_OF_MEMORY = 2
 ERROR_INVALID_CLUSTER_SIZE = 912
 
 # After one of these the context is lost. The runtime API numbers them alike.
@@ -37,10 +38,10 @@ PROTOTYPES = {
 }
 
 
-def failure(status: int | None, message: str) -> DeviceError | PlanError:
+def failure(status: int | None, message: str) -> DeviceError | OutOfMemory | PlanError:
     if status in FATAL_STATUSES:
         return DeviceError(f"the GPU has faulted, and this process cannot use it again: {message}")
-    return PlanError(message)
+    return OutOfMemory(message) if status == ERROR_OUT_OF_MEMORY else PlanError(message)
 
 
 class Libcuda:
@@ -69,11 +70,12 @@ class Libcuda:
     def capture_relaxed(self) -> Iterator[None]:
         """Lets this thread allocate without spoiling a graph that is being captured."""
         mode = c_int(STREAM_CAPTURE_MODE_RELAXED)
-        self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
         try:
+            self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
             yield
         finally:
-            self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            if mode.value != STREAM_CAPTURE_MODE_RELAXED:  # wherever Ctrl-C has struck
+                self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
     def _call(self, name: str, *arguments: object) -> None:
         self._check(name, getattr(self._library, name)(*arguments))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from rnngpu.backends.base import DeviceError, Job, Layout, PlanError
+from rnngpu.backends.base import DeviceError, Job, Layout, OutOfMemory, PlanError
 from rnngpu.backends.cuda.device import KernelSpec
 from rnngpu.backends.cuda.driver import Command, Driver, Gemm, Graph, Launch
 from rnngpu.backends.cuda.stepwise.frame import Scratch, frame_count, frame_fields
@@ -94,6 +94,10 @@ def run_steps(plan: SteppedPlan, driver: Driver, job: Job, opening: Sequence[Pha
         launch(_phases(plan, addresses(remaining, 1)), remaining)
 
 
+def forget_graphs() -> None:
+    _recorded.cache_clear()
+
+
 def _chunks(driver: Driver, stream: int, steps: int) -> list[int]:
     """Recording a chunk costs the host about twice what launching it does. So a chunk that could
     not be replayed twice is left out, and a call that finds no graph loses little."""
@@ -128,7 +132,7 @@ def _recorded(plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: in
     used, size = plan.scratch(addresses.batch).end, plan.scratch_bytes(addresses.batch)
     try:
         return driver.record(commands, addresses.scratch + used, size - used)
-    except (PlanError, DeviceError) as error:
+    except (PlanError, DeviceError, OutOfMemory) as error:
         # Another thread can spoil a recording, by synchronising the whole device during it.
         # If the device itself has failed, the next launch says so.
         message = f"rnngpu will launch `{plan}` step by step, since no graph was recorded: {error}"
