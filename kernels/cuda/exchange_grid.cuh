@@ -9,13 +9,17 @@ template <class Shape>
 struct Inbox {
     Packet* both = nullptr;
     unsigned turn = ~0u;
+    bool silent = false;  // after a time-out, or a late peer would take what follows for right
 
     DEVICE void start(const Seat& seat) {
         const long long team = block_y() * HEADS + seat.head;
         both = opaque_global(seat.arguments.inboxes + team * TEAM_INBOX_PACKETS + Shape::INBOX_AT);
     }
 
-    DEVICE void open() { ++turn; }
+    DEVICE void open(const Seat& seat) {
+        ++turn;
+        silent = opaque(seat.timed_out);
+    }
     DEVICE unsigned tag() const { return ~turn / 2 % 2; }  // at first 1, in a zeroed inbox
 
     DEVICE Packet* packet(unsigned index) const {
@@ -24,7 +28,7 @@ struct Inbox {
 
     DEVICE void send(Packet* place, Packet packet) const {
         packet.word[0] = (packet.word[0] & ~1u) | tag();
-        store_relaxed(place, packet);
+        if (!silent) store_relaxed(place, packet);
     }
 
     // For each i below COUNT, in order, calls `take(i, first[offset_of(i)])`. A retry reads all its
@@ -69,7 +73,7 @@ struct GridOperand {
     DEVICE void start(const Seat& seat) { inbox.start(seat); }
 
     DEVICE void publish(const Seat& seat, Values (&parts)[Shape::OPERANDS]) {
-        inbox.open();
+        inbox.open(seat);
         if (!seat.computes()) return;
         if (sizeof(typename Local::Stored) == 2 && seat.unit % 8 == 0) {
 #pragma unroll
@@ -126,13 +130,14 @@ struct GridResults {
     DEVICE void start(const Seat& seat) { inbox.start(seat); }
     DEVICE unsigned char* buffer() const { return Local{}.buffer(); }
     DEVICE void open(const Seat& seat) {
-        inbox.open();
+        inbox.open(seat);
         outgoing = inbox.packet(seat.rank * Shape::K_WARPS * SHARE);
     }
 
     DEVICE void deliver(const Seat&, int k_warp, int row, int output, const Packet& sums) const {
         const int peer = output / Local::PEER_OUTPUTS, along = output % Local::PEER_OUTPUTS / 4;
         const unsigned index = (peer * SENDERS + k_warp) * SHARE + row % 4 * ROW_PACKETS + along;
+        if (inbox.silent) return;  // known before the address is worked out, it saves registers
         inbox.send(outgoing + index + row / 4 * 4 * ROW_PACKETS, sums);  // a constant offset
     }
 
@@ -159,7 +164,7 @@ struct GridResults {
     }
 };
 
-// A row's segments send to one another and poll for themselves, so a round needs no barrier.
+// A row's segments send to one another and poll for themselves.
 template <class Shape>
 struct GridRows {
     using Place = Places<Shape>;
@@ -169,17 +174,19 @@ struct GridRows {
 
     template <class Take>
     DEVICE void exchange(Seat& seat, const Packet (&packets)[Shape::PACKETS], Take take) {
-        inbox.open();
+        inbox.open(seat);
         sync_warp();  // the whole segment has read the last turn
-        if (!seat.has_row()) return;
-        if (seat.lane % SEGMENT == 0) {
+        if (seat.has_row() && seat.lane % SEGMENT == 0) {
 #pragma unroll
             for (int i = 0; i < Shape::PACKETS; ++i) {
                 inbox.send(inbox.packet(Place::own(seat) + i), packets[i]);
             }
         }
-        inbox.template receive<Place::READS>(
-            seat, inbox.packet(Place::row_start(seat)),
-            [&](int i) { return Place::offset(seat, i); }, take);
+        if (seat.has_row()) {
+            inbox.template receive<Place::READS>(
+                seat, inbox.packet(Place::row_start(seat)),
+                [&](int i) { return Place::offset(seat, i); }, take);
+        }
+        seat.timed_out = any_in_block(seat.timed_out);  // others send on what a thread has missed
     }
 };
