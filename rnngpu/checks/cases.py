@@ -24,6 +24,8 @@ CELLS = (
 )
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16", "float64")
 STRESSES = ("tiny_gradients", "large_gradients", "large_state", "growth")
+LONG_STRESSES = ("saturated", "long_memory", "periodic")  # not drawn for parity
+PERIODS = 5  # in a periodic case
 # In evaluation no mask is drawn, with or without a backward pass.
 OPTIONS = ("peephole", "layer_norm", "recurrent_dropout", "zoneout", "all_states", "evaluation")
 DROPOUT, ZONEOUT = 0.3, 0.2
@@ -46,7 +48,7 @@ class Case(NamedTuple):
     initial: bool = True  # whether there is an initial state
     bias: bool = True
     training: bool = True
-    stress: str = "none"  # or one of STRESSES
+    stress: str = "none"  # or one of STRESSES or LONG_STRESSES
     features: int = 8
     seed: int = 0
     options: str = "none"  # or any of OPTIONS joined by "+"

@@ -25,6 +25,7 @@ _UNITS = 4
 _ROUNDINGS_A_NORM = 4
 _ACTIVATION_UNITS = 8  # approximate exponentials and reciprocals, in units of the sums' rounding
 _WORST_OVER_TYPICAL = 4  # the tail of the errors, among millions of elements
+_OUTLIER = 4  # times a typically large element
 
 
 class Miss(NamedTuple):
@@ -38,8 +39,17 @@ def tolerance_for(case: Case) -> float:
     terms = max(4 * case.hidden, case.steps * case.batch)
     unit = _ROUNDING[case.precision] + sum_rounding * (_ACTIVATION_UNITS + terms**0.5)
     units = (_UNITS**2 + _ROUNDINGS_A_NORM * case.norms) ** 0.5
+    if case.stress == "saturated":  # a state that is kept whole adds up its errors as they come
+        units *= case.steps**0.5
     # Where nothing contracts or cancels, each step's error stays for good.
     return float(units * unit * (max(case.steps / _UNITS, 1) if case.stress == "growth" else 1))
+
+
+def relative_error(got: Floats, expected: Floats) -> float:
+    """By norm. An element far above the typical is scaled down, lest it hide all the others."""
+    sizes = abs(expected)
+    scales = np.maximum(sizes, _OUTLIER * np.percentile(sizes[sizes > 0], 90))
+    return float(np.linalg.norm((got - expected) / scales) / np.linalg.norm(expected / scales))
 
 
 def compare(name: str, got: Floats, expected: Floats, tolerance: float) -> Miss:

@@ -10,7 +10,7 @@ that has none takes its best of any kind.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -70,14 +70,21 @@ def checks_for(backend: Backend, cases: Iterable[Case], every_plan: bool = False
 
 def run_check(case: Case, plan: str, backend: Backend, kit: Kit = HOST) -> Result:
     """The kit's arrays must suit the backend. Raises `DeviceError` if the device is lost."""
-    name, plans = str(Check(case, plan)), cast(tuple[str, ...], ())
+    check = Check(case, plan)
+    return verdict(str(check), check, backend, lambda own: judge(case, run_case(case, own, kit)))
+
+
+def verdict(
+    name: str, check: Check, backend: Backend, trial: Callable[[Route], list[Miss]]
+) -> Result:
+    """What comes of a trial on the check's route."""
+    plans: tuple[str, ...] = ()
     try:
-        route = forced_route(case, plan, backend)
+        route = forced_route(*check, backend)
         plans = tuple(str(own) for own in (route.forward, route.backward) if own is not None)
-        results = run_case(case, route, kit)
+        misses = trial(route)
     except PlanError as error:
         return Result(name, plans, None, (str(error),))
-    misses = judge(case, results)
     worst = max(miss.share for miss in misses)
     failures = tuple(miss.description for miss in misses if not miss.share <= 1)
     return Result(name, plans, worst if np.isfinite(worst) else None, failures)
@@ -134,8 +141,11 @@ def forced_route(case: Case, plan: str, backend: Backend) -> Route:
 
 def run_case(case: Case, route: Route, kit: Kit = HOST) -> dict[str, HostArray]:
     """The results in float64, named and laid out as the reference's."""
-    sample, _ = solved(case)
-    kit = _poisoned(cast(Hashable, kit))
+    return run_sample(case, solved(case)[0], route, kit)
+
+
+def run_sample(case: Case, sample: Sample, route: Route, kit: Kit) -> dict[str, HostArray]:
+    kit = poisoned(cast(Hashable, kit))
     tokens = _tokens(case, sample)
 
     def upload(array: HostArray) -> Array:
@@ -150,29 +160,39 @@ def run_case(case: Case, route: Route, kit: Kit = HOST) -> dict[str, HostArray]:
             name: upload(own if name == "dropout" else np.concatenate(own, axis=2)[tokens])
             for name, own in sample.masks.items()
         }
-        y, final, saved = engine.forward(route, kit, timeline, parameters, x, initial, masks)
-        arrays = {"y": y} | {f"final[{index}]": state for index, state in enumerate(final)}
-        if case.training:
-            d_y, d_final = upload(sample.d_y[tokens]), list(map(upload, sample.d_final))
-            d_parameters, arrays["d_x"], d_initial = engine.backward(
-                route,
-                kit,
-                timeline,
-                parameters,
-                saved,
-                d_y,
-                d_final,
-                {engine.THE_INPUT, *parameters[0]},
-            )
-            arrays |= {f"d_initial[{index}]": state for index, state in enumerate(d_initial)}
-            for direction, own in enumerate(d_parameters):
-                arrays |= {f"d_{name}[{direction}]": value for name, value in own.items()}
+        d_y, d_final = upload(sample.d_y[tokens]), list(map(upload, sample.d_final))
+        arrays = run_passes(route, kit, timeline, parameters, x, initial, masks, d_y, d_final)
         results = {name: kit.to_host(array).astype(np.float64) for name, array in arrays.items()}
     for name in results.keys() & _BY_TOKEN:
         padded = np.zeros((case.steps, case.batch, results[name].shape[1]))
         padded[tokens] = results[name]
         results[name] = padded
     return results
+
+
+def run_passes(
+    route: Route,
+    kit: Kit,
+    timeline: Timeline,
+    parameters: engine.Parameters,
+    x: Array,
+    initial: Sequence[Array | None],
+    masks: Mapping[str, Array],
+    d_y: Array,
+    d_final: Sequence[Array],
+) -> dict[str, Array]:
+    """Every result, under the reference's name for it."""
+    y, final, saved = engine.forward(route, kit, timeline, parameters, x, initial, masks)
+    arrays = {"y": y} | {f"final[{index}]": state for index, state in enumerate(final)}
+    if route.backward is not None:
+        wanted = {engine.THE_INPUT, *parameters[0]}
+        d_parameters, arrays["d_x"], d_initial = engine.backward(
+            route, kit, timeline, parameters, saved, d_y, d_final, wanted
+        )
+        arrays |= {f"d_initial[{index}]": state for index, state in enumerate(d_initial)}
+        for direction, own in enumerate(d_parameters):
+            arrays |= {f"d_{name}[{direction}]": value for name, value in own.items()}
+    return arrays
 
 
 def _plans_of_passes(offered: Candidates) -> list[list[Plan]]:
@@ -216,6 +236,6 @@ class _PoisonedKit:
 
 
 @lru_cache(maxsize=16)
-def _poisoned(kit: Hashable) -> Kit:
+def poisoned(kit: Hashable) -> Kit:
     """One for each kit, since kits are keys of caches."""
     return cast(Kit, _PoisonedKit(cast(Kit, kit)))

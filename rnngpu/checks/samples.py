@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnngpu.checks.cases import Case
+from rnngpu.checks.cases import PERIODS, Case
 from rnngpu.checks.gallery import GALLERY, torch_step
 from rnngpu.checks.option_samples import (
     draw_masks,
@@ -23,6 +23,7 @@ from rnngpu.checks.reference import Floats, Run, run_reference
 
 LARGE_STATE = 1e6
 GROWTH = 1e8  # over a whole sequence; float16 ends at 65504
+MEMORY = 1000  # steps; the longest time constant of a forget gate
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4, "minimal": 2, "light": 2, "coupled": 3, "slstm": 4}
 _GRADIENT_SCALES = {"tiny_gradients": 1e-12, "large_gradients": 1e4}
 
@@ -63,6 +64,15 @@ def draw_sample(case: Case) -> Sample:
 
     if case.stress == "large_state":
         _plant_large_state(parameters, initial[0])
+    elif case.stress == "saturated":
+        for own in parameters:
+            _saturate(own["bias_ih"], rng)
+    elif case.stress == "long_memory":
+        for own in parameters:
+            _lengthen_memory(case, own["bias_ih"])
+    elif case.stress == "periodic":
+        period = case.steps // PERIODS
+        x, d_y[period:-period] = np.tile(x[:period], (PERIODS, 1, 1)), 0
     elif case.stress == "growth":
         # With one sign along each row of the weights, and none elsewhere, no sum cancels.
         x, d_y, initial, d_final = abs(x), abs(d_y), [abs(initial[0])], [abs(d_final[0])]
@@ -198,6 +208,19 @@ def _plant_large_state(parameters: list[dict[str, Floats]], h: Floats) -> None:
     for own in parameters:
         column = own["weight_hh"][:, 1]
         column[:] = np.copysign(abs(column).max(), column)
+
+
+def _saturate(bias: Floats, rng: np.random.Generator) -> None:
+    """Pushes half of the gates out by 4 to 200, where float32's exponential overflows."""
+    pushes = np.exp(rng.uniform(np.log(4), np.log(200), bias.shape))
+    bias += pushes * rng.choice([-1, 0, 0, 1], bias.shape)
+
+
+def _lengthen_memory(case: Case, bias: Floats) -> None:
+    """The second gate of an LSTM or a GRU keeps the state. An LSTM's first admits the rest."""
+    logits = np.log(np.geomspace(2, MEMORY, case.hidden) - 1)
+    bias[case.hidden : 2 * case.hidden] += logits
+    bias[: case.hidden] -= logits * (case.cell == "lstm")
 
 
 def _keep_off_the_kink(case: Case, own: dict[str, Floats], rng: np.random.Generator) -> None:

@@ -22,6 +22,8 @@ from rnngpu.checks.cases import Case, full_cases, small_cases
 from rnngpu.checks.option_cases import all_full_cases, gallery_cases, option_cases
 from rnngpu.files import writable_path
 from rnngpu.machine import QUALIFIED
+from rnngpu.qualify.errors import error_table, qualifying_tasks
+from rnngpu.qualify.large import large_tasks
 from rnngpu.qualify.parity import Parity
 from rnngpu.qualify.primitives import primitives_task
 from rnngpu.qualify.report import Report
@@ -29,7 +31,7 @@ from rnngpu.qualify.sanitizers import sanitizer_tasks
 from rnngpu.qualify.strain import strain_tasks
 from rnngpu.qualify.tally import Tally, failure_lines, is_clean, summary
 
-PARTS = ("primitives", "parity", "sanitizers", "strain", "bench", "cells")
+PARTS = ("primitives", "parity", "sanitizers", "strain", "numbers", "large", "bench", "cells")
 TRITON_PARTS = ("parity", "bench", "cells")  # the last only if named, as it is slow to compile
 TRITON_CASES = 50  # of the plain cells; each takes most of a minute to compile
 CHECKS_SHARE = 0.55  # of the time limit, if the workloads are to be timed afterwards
@@ -126,6 +128,7 @@ class _Qualification:
         """Compiling goes before parity, so that too little time costs cases and not rows."""
         share = CHECKS_SHARE if {"bench", "cells"}.intersection(self.parts) else 1
         deadline = self.started + share * self.options.seconds
+        self._check_numbers(deadline)
         tasks: list[Iterable[Task]] = []
         if "primitives" in self.parts:
             tasks.append([primitives_task(self.target, self._tally("primitives"))])
@@ -146,6 +149,17 @@ class _Qualification:
             strains = strain_tasks(self.target, self._tally("strain"))
             run_tasks(strains, usable_cores(), self.deadline)
             self._say("strained")
+
+    def _check_numbers(self, deadline: float) -> None:
+        """Apart from the other checks, since the large runs need most of the GPU's memory."""
+        tasks: list[Task] = []
+        if "large" in self.parts:
+            tasks += large_tasks(self.target, self._tally("large"))
+        if "numbers" in self.parts:
+            tasks += qualifying_tasks(self.target, self._tally("numbers"))
+        if tasks:
+            run_tasks(tasks, usable_cores(), deadline)
+            self._say("checked the numbers")
 
     def _cases(self) -> list[Case]:
         cases = all_full_cases()
@@ -169,6 +183,8 @@ class _Qualification:
         if rows:
             print(f"\n{tables.pass_table(rows, every_plan=False)}\n")
             print(f"{tables.cost_table(rows, self.target.peer)}\n")
+        if "numbers" in self.checked:
+            print(f"\n{error_table(self.checked['numbers']['errors'])}\n")
         self._say(f"saved {self.report.path}")
         for name, record in self.checked.items():
             print(summary(name, record))

@@ -50,6 +50,8 @@ def summary(name: str, record: dict[str, Any]) -> str:
     line = f"{name}: {record['passed']} passed, {record['failed']} failed"
     if record["not_run"]:
         line += f", {record['not_run']} not run for lack of time"
+    if "left_out" in record:
+        line += f", some left out since {record['left_out']}"
     if "worst" in record:
         line += f"; the worst error that passed is {record['worst']:.0%} of its tolerance"
     return line
