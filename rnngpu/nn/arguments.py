@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from rnngpu.arrays import HOST, HostArray
@@ -35,14 +36,19 @@ def full_timeline(
     shape: tuple[int, ...], batch_first: bool, reverse: tuple[bool, ...]
 ) -> tuple[Timeline, tuple[int, ...]]:
     """For an input that skips no step, and so needs no array; and its batch axis, if it has one."""
+    layout = layout_of(shape, batch_first)
+    check_rows("input", layout.rows)
+    return padded_timeline(HOST, layout, reverse), (layout.batch,) * (len(shape) - 2)
+
+
+def layout_of(shape: tuple[int, ...], batch_first: bool) -> Layout:
     if len(shape) == 2:
         layout = Layout(shape[0], 1)
     else:
         layout = Layout(shape[1], shape[0], True) if batch_first else Layout(shape[0], shape[1])
-    if not layout.steps:
+    if layout.steps == 0:
         raise RuntimeError(f"input must have at least one step, got shape {tuple(shape)}")
-    check_rows("input", layout.rows)
-    return padded_timeline(HOST, layout, reverse), (layout.batch,) * (len(shape) - 2)
+    return layout
 
 
 def checked_states(
@@ -111,8 +117,25 @@ def placed_lengths(lengths: Any, layout: Layout, kit: TorchKit, batched: bool) -
     return lengths.to(kit.device)
 
 
-def placed_flags(name: str, flags: Any, x: Tensor, kit: TorchKit, training: bool) -> Tensor:
-    """`mask` or `resets`, with two axes."""
+def unread_lengths(lengths: Any, layout: Layout, batched: bool, x: Tensor) -> Tensor:
+    """For a graph or a transform, which has no values to check. They move to the input's device
+    here, since a CUDA graph would replay whatever an operator had once read on the host."""
+    if not isinstance(lengths, Tensor):
+        if is_dynamo_compiling() or not isinstance(layout.steps + layout.batch, int):
+            lengths = torch.as_tensor(lengths)
+        else:
+            listed = checked_lengths(lengths if batched else np.atleast_1d(lengths), layout)
+            lengths = torch.tensor(listed.tolist(), dtype=torch.int64)
+    if lengths.dtype not in _INTEGERS and lengths.numel():
+        raise TypeError(f"lengths must be integers, got {lengths.dtype}")
+    if (batched or lengths.dim()) and lengths.shape != (layout.batch,):
+        raise ValueError(f"lengths must have shape ({layout.batch},), got {tuple(lengths.shape)}")
+    placed: Tensor = lengths.to(x.device, copy=True)
+    return placed if batched else placed.reshape(1)
+
+
+def checked_flags(name: str, flags: Any, x: Tensor) -> Tensor:
+    """`mask` or `resets`."""
     if not isinstance(flags, Tensor):
         try:
             flags = torch.from_numpy(np.array(flags))
@@ -122,6 +145,19 @@ def placed_flags(name: str, flags: Any, x: Tensor, kit: TorchKit, training: bool
         raise TypeError(f"{name} must be boolean, got {flags.dtype}")
     if flags.shape != x.shape[:-1]:
         raise ValueError(f"{name} must have shape {tuple(x.shape[:-1])}, got {tuple(flags.shape)}")
+    checked: Tensor = flags
+    return checked
+
+
+def unread_flags(name: str, flags: Any, x: Tensor) -> Tensor:
+    """Likewise, with two axes. A copy can be saved even if it was made in inference mode."""
+    placed = checked_flags(name, flags, x).to(x.device, copy=True)
+    return placed if placed.dim() == 2 else placed.unsqueeze(1)
+
+
+def placed_flags(name: str, flags: Any, x: Tensor, kit: TorchKit, training: bool) -> Tensor:
+    """With two axes."""
+    flags = checked_flags(name, flags, x)
     if flags.device != kit.device:
         flags = kit.from_host(flags.numpy(), "bool") if flags.is_cpu else flags.to(kit.device)
     elif training and flags.is_inference():  # nothing would tell `backward` of an edit

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rnngpu.engine import NO_INPUTS, THE_INPUT
 from rnngpu.layer import Call
+from rnngpu.nn.derivatives import Slow, Tensors, densified, slow_gradients, with_graph
+from rnngpu.nn.interpreter import interpret
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES
-from rnngpu.nn.modes import check_unbatched
+from rnngpu.nn.modes import are_plain
 from rnngpu.trace.input_product import INPUT
+from rnngpu.trace.step import Form
+
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Site(NamedTuple):
@@ -22,55 +29,60 @@ class Site(NamedTuple):
     names: tuple[str, ...]  # of one direction's weights
     states: int
     state_axes: tuple[int, ...]  # the caller's shape for (directions, batch)
-    inputs: Mapping[str, Tensor] = NO_INPUTS  # untrained, and never the caller's own tensors
+    inputs: Mapping[str, Tensor]  # untrained, and never the caller's own tensors
+    form: Form
 
 
 def infer(site: Site, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
     """The output and the wide final states, with nothing kept."""
-    call, _, states, _, _ = site
+    call, states = site.call, site.states
     x, weights = _autocast(call, x, tensors[states:])
     return _forward(site, x, tensors[:states], weights)[0]
 
 
 def record(site: Site, x: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
     """The same, for a site that was routed for training."""
-    return _apply_recurrence(site, x, *tensors)[:-1]
+    return _apply_recurrence(site, x, *tensors)[: 1 + site.states]
 
 
 class Recurrence(torch.autograd.Function):
-    """Its last output is a saved buffer, by which a second derivative finds this node again."""
+    """The rows that it saves of `x` may be a view or a copy. They are then its last output, so that
+    a second derivative can reach `x` through them, and `x` itself need not be kept."""
 
     @staticmethod
     def forward(ctx: Any, site: Site, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        call = site.call
-        x, weights = _autocast(call, x, tensors[site.states :])
-        outputs, saved = _forward(site, x, tensors[: site.states], weights)
-        rows = saved.pop(INPUT)
-        if call.route.backend.on_host and rows.data_ptr() == x.data_ptr():
+        call, initial, given = site.call, tensors[: site.states], tensors[site.states :]
+        cast, weights = _autocast(call, x, given)
+        outputs, saved = _forward(site, cast, initial, weights)
+        rows = saved[INPUT]
+        if call.route.backend.on_host and rows.data_ptr() == cast.data_ptr():
             # It came back through NumPy without the counter that tells of an in-place edit.
-            rows = x.view_as(rows)
-        # What others hold goes last, since the buffer that becomes an output must be our own.
-        saved[INPUT] = rows
+            rows = saved[INPUT] = cast.view_as(rows)
         if site.inputs:
-            for name in call.route.passes.step_inputs.values():
-                saved[name] = saved.pop(name)
             site = site._replace(inputs=NO_INPUTS)  # so that autograd alone keeps them alive
-        buffers = tuple(saved.values())
-        ctx.site, ctx.buffer_names, ctx.x_shape = site, tuple(saved), x.shape
-        ctx.flag_versions = _flag_versions(call)
-        ctx.save_for_backward(*buffers, *weights)
+        has_initial, is_cast = bool(initial) and initial[0] is not None, weights is not given
+        ctx.site, ctx.facts = site, (tuple(saved), x.shape, _flag_versions(call), has_initial)
+        originals: Sequence[Tensor] = ()
+        if has_initial or is_cast:
+            originals = _held(ctx, initial * has_initial + given * is_cast)
+        ctx.save_for_backward(*saved.values(), *weights, *originals)
         ctx.set_materialize_grads(False)
-        return (*outputs, buffers[0])
+        return (*outputs, rows) if x.requires_grad and rows is not x else outputs
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        check_unbatched(incoming)
-        saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            return (None, *_backward(ctx, saved, incoming))
-        with torch.no_grad():
-            gradients = _backward(ctx, saved, incoming)
-        return (None, *NoSecondDerivative.apply(gradients, saved[0], *incoming))  # type: ignore[no-untyped-call]
+    def backward(ctx: Any, *given: Tensor | None) -> Tensors:
+        count = 1 + ctx.site.states
+        incoming: Tensors = given[:count]
+        if are_plain(incoming) and not torch.is_grad_enabled():
+            gradients = _backward(ctx, ctx.saved_tensors, incoming)
+        else:
+            gradients = _unusual_backward(ctx, densified(incoming))
+        if "held" in ctx.__dict__ and not _keeps_graph():
+            del ctx.held
+        if len(given) > count and (d_rows := given[count]) is not None:
+            d_x, d_rows = gradients[0], d_rows.reshape(ctx.facts[1])
+            gradients[0] = d_rows if d_x is None else d_x + d_rows
+        return (None, *gradients)
 
 
 # `Function.apply` only adds what torch.func needs, at a cost for each argument.
@@ -79,21 +91,67 @@ _apply_recurrence: Callable[..., tuple[Tensor, ...]] = super(
 ).apply
 
 
-class NoSecondDerivative(torch.autograd.Function):
-    """Ties gradients to all that they depend on, so that every path through them raises."""
+def _held(ctx: Any, originals: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Keeps what only the slow path reads, or returns it to be saved under the hooks of a
+    checkpoint. Saving it always would forbid edits in place that do no harm to a gradient."""
+    if _saved_tensor_hooks(False):
+        return [own.clone() if own.is_inference() else own for own in originals]
+    try:
+        ctx.held = originals, [own._version for own in originals]
+    except RuntimeError:  # a tensor from inference mode has no version, and its copy has one
+        return _held(ctx, [own.clone() if own.is_inference() else own for own in originals])
+    return ()
 
-    @staticmethod
-    def forward(
-        ctx: Any, gradients: list[Tensor | None], *sources: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        return tuple(None if gradient is None else gradient.detach() for gradient in gradients)
 
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "rnngpu's layers have no second derivative; rnngpu.restore(model) gives torch's, "
-            "which have one outside cuDNN"
+def _unusual_backward(ctx: Any, incoming: Tensors) -> list[Tensor | None]:
+    """For gradients that were sparse, that are batched or dual, or that must have a graph."""
+    saved, is_plain = ctx.saved_tensors, are_plain(incoming)
+    if not is_plain:
+        gradients = slow_gradients(*_slow_path(ctx, saved), incoming)
+    else:
+        with torch.no_grad():
+            gradients = _backward(ctx, saved, incoming)
+        if torch.is_grad_enabled():
+            gradients = [*with_graph(gradients, *_slow_path(ctx, saved), incoming)]
+    return gradients
+
+
+def _slow_path(ctx: Any, saved: Sequence[Tensor]) -> tuple[Slow, Tensors]:
+    """The call in plain operations, and the tensors that it takes, joined to the graph."""
+    site: Site = ctx.site
+    buffer_names, x_shape, flag_versions, has_initial = ctx.facts
+    buffers, passes = dict(zip(buffer_names, saved, strict=False)), site.call.route.passes
+    inputs = {name: buffers[own] for name, own in passes.step_inputs.items()}
+    inputs |= {name: buffers[f"sequence {name}"] for name in passes.sequence_inputs}
+    end = len(buffers) + len(ctx.needs_input_grad) - 2 - site.states
+    originals, versions = ctx.__dict__.get("held", (saved[end:], None))
+    initial = originals[: site.states] if has_initial else [None] * site.states
+    weights = originals[site.states * has_initial :] or saved[len(buffers) : end]
+    with torch.enable_grad(), torch._C._DisableFuncTorch():
+        sources = [buffers[INPUT].reshape(x_shape), *initial, *weights]
+    pairs = zip(ctx.needs_input_grad[1:], sources, strict=True)
+    if (versions and versions != [own._version for own in originals]) or any(
+        need and not own.requires_grad for need, own in pairs if own is not None
+    ):
+        raise RuntimeError(
+            "the initial state or a weight has been modified by an inplace operation since the "
+            "layer's call, and this derivative needs it; give the layer a clone"
         )
+    return partial(_interpreted, site, inputs, flag_versions), sources
+
+
+def _interpreted(
+    site: Site, inputs: Mapping[str, Tensor], flag_versions: list[int], x: Tensor, *tensors: Any
+) -> list[Tensor]:
+    call, states = site.call, site.states
+    _check_flags(call, flag_versions)
+    arrays = (
+        _by_direction(site, tensors[states:]),
+        _as_rows(x),
+        _in_three_axes(site, tensors[:states]),
+    )
+    y, *final = interpret(site.form, call.dtype, call.timeline, *arrays, inputs)
+    return [y.reshape(*x.shape[:-1], -1), *(own.reshape(*site.state_axes, -1) for own in final)]
 
 
 def _autocast(call: Call, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -107,7 +165,7 @@ def _autocast(call: Call, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor,
 def _forward(
     site: Site, x: Tensor, initial: Sequence[Tensor | None], weights: Sequence[Tensor]
 ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-    call, _, _, state_axes, inputs = site
+    call, _, _, state_axes, inputs, _ = site
     shape, has_three_axes = x.shape, len(state_axes) == 2
     y, final, saved = call.forward(
         _by_direction(site, weights),
@@ -127,24 +185,21 @@ def _backward(
     ctx: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     site: Site = ctx.site
-    call, names, states, _, _ = site
-    if _flag_versions(call) != ctx.flag_versions:
-        raise RuntimeError(
-            "mask or resets has been modified by an inplace operation since the layer's call, "
-            "and the gradient needs it; give the layer a clone"
-        )
+    call, names, states, _, _, _ = site
+    buffer_names, x_shape, flag_versions, _ = ctx.facts
+    _check_flags(call, flag_versions)
     needed = ctx.needs_input_grad
     needed_states, needed_weights = needed[2 : 2 + states], needed[2 + states :]
     wanted = {names[index % len(names)] for index, need in enumerate(needed_weights) if need}
     if needed[1]:
         wanted.add(THE_INPUT)
-    d_y, *d_final, _ = incoming
+    d_y, *d_final = incoming
     d_weights, d_x, d_initial = call.backward(
-        _by_direction(site, saved[len(ctx.buffer_names) :]),
+        _by_direction(site, saved[len(buffer_names) :][: len(needed_weights)]),
         # A saved-tensor hook may hand the same values back in another order, or misaligned.
         {
             name: call.kit.dense(buffer, DTYPE_NAMES[buffer.dtype])
-            for name, buffer in zip(ctx.buffer_names, saved, strict=False)
+            for name, buffer in zip(buffer_names, saved, strict=False)
         },
         None if d_y is None else _as_rows(d_y),
         _in_three_axes(site, d_final),
@@ -153,10 +208,18 @@ def _backward(
     d_states = zip(_in_callers_axes(site, d_initial), needed_states, strict=True)
     # Autograd casts each gradient to its tensor's dtype.
     return [
-        None if d_x is None else d_x.view(*ctx.x_shape),
+        None if d_x is None else d_x.view(*x_shape),
         *[d_state if need else None for d_state, need in d_states],
         *[own.get(name) for own in d_weights for name in names],
     ]
+
+
+def _check_flags(call: Call, versions: list[int]) -> None:
+    if versions and _flag_versions(call) != versions:
+        raise RuntimeError(
+            "mask or resets has been modified by an inplace operation since the layer's call, "
+            "and the gradient needs it; give the layer a clone"
+        )
 
 
 def _flag_versions(call: Call) -> list[int]:

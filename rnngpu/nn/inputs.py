@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnngpu.dtypes import wide_dtype
 from rnngpu.layer import Call
-from rnngpu.nn.modes import is_differentiated
+from rnngpu.nn.modes import has_tangent
 from rnngpu.signature import Signature, check_input_names, check_input_shape
 from rnngpu.trace.cell import Cell, Input
 
@@ -35,7 +35,7 @@ def checked_inputs(
         if not isinstance(own, Tensor) or own.is_complex():
             got = own.dtype if isinstance(own, Tensor) else type(own).__name__
             raise TypeError(f"{what} must be a tensor of real numbers, got {got}")
-        if own.requires_grad or is_differentiated(own):
+        if own.requires_grad or has_tangent(own):
             raise ValueError(
                 f"{what} requires grad, but a cell's inputs get no gradient; detach it, or make "
                 "it part of the layer's input"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rnngpu import cells
+from rnngpu.nn.composed import built_in_name
 from rnngpu.nn.sequence import SequenceModule, check_reverse
 from rnngpu.nn.stack import Options, variant_of
 from rnngpu.nn.starts import add_parameters, initialise, names_by_direction
@@ -97,6 +98,9 @@ class RNN(Layer, torch.nn.RNN):
     def _cell(self) -> Cell:
         return variant_of(cells.rnn, "nonlinearity", self.nonlinearity, self._options)
 
+    def _cell_name(self) -> str:
+        return built_in_name("rnn", (("nonlinearity", self.nonlinearity), *self._options))
+
     def _options_beyond_stock(self) -> list[str]:
         own = ["nonlinearity='sigmoid'"] if self.nonlinearity == "sigmoid" else []
         return own + super()._options_beyond_stock()
@@ -118,6 +122,9 @@ class LSTM(Layer, torch.nn.LSTM):
             return variant_of(cells.lstm, "proj_size", index(self.proj_size), self._options)
         return cells.lstm
 
+    def _cell_name(self) -> str:
+        return built_in_name("lstm", (("proj_size", index(self.proj_size)), *self._options))
+
 
 class GRU(Layer, torch.nn.GRU):
     """`torch.nn.GRU`, which also takes `reverse`, `layer_norm`, `recurrent_dropout`, `zoneout`, and
@@ -134,6 +141,9 @@ class GRU(Layer, torch.nn.GRU):
         if self._options or not self.reset_after:
             return variant_of(cells.gru, "reset_after", bool(self.reset_after), self._options)
         return cells.gru
+
+    def _cell_name(self) -> str:
+        return built_in_name("gru", (("reset_after", bool(self.reset_after)), *self._options))
 
     def _options_beyond_stock(self) -> list[str]:
         return ([] if self.reset_after else ["reset_after=False"]) + super()._options_beyond_stock()

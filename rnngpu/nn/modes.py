@@ -13,6 +13,9 @@ Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 
+# Set where Dynamo has given up a module's frame, but would go on to trace each one below it.
+dynamo_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
 
 def refuse(what: str) -> NoReturn:
     raise NotImplementedError(
@@ -20,35 +23,56 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-def check_eager() -> None:
-    """A trace would hold the allocations and none of the kernels, which torch does not see."""
+def is_watched() -> bool:
+    """Whether torch must see a call's operations, to trace or transform them. Not for Dynamo."""
     if torch._C._is_tracing():
         refuse("TorchScript")
-    if torch._C._are_functorch_transforms_active():
-        refuse("the transforms of torch.func")
-    if torch._C._len_torch_dispatch_stack() and any(
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or (
+            bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+            and is_making_a_graph()
+        )
+    )
+
+
+def is_making_a_graph() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch) or any(
         map(torch._C._get_dispatch_mode, _TRACING_MODES)
-    ):
-        refuse("torch.export, make_fx or fake tensors")
+    )
 
 
-def check_unbatched(gradients: Sequence[Tensor | None]) -> None:
-    """Under either of torch's two vmaps, a gradient has no memory of its own to give a kernel."""
+def are_plain(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether a kernel can take them: each is dense, and is neither a batch nor a dual number."""
     for gradient in gradients:
-        if gradient is not None and not (torch._C._has_storage(gradient) or gradient.is_sparse):
-            refuse("batched gradients (vectorize=True, is_grads_batched=True or vmap)")
+        if gradient is not None and not torch._C._has_storage(gradient):
+            return False
+    if forward_ad._current_level >= 0 and has_tangent(*gradients):
+        return False
+    return not torch._C._are_functorch_transforms_active()
+
+
+def has_tangent(*tensors: Tensor | None) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+        if tensor is not None
+    )
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:
-    if forward_ad._current_level >= 0:
-        duals = map(forward_ad.unpack_dual, [tensor for tensor in tensors if tensor is not None])
-        if any(dual.tangent is not None for dual in duals):
-            refuse("forward-mode derivatives")
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def allows_tf32(dtype: torch.dtype, switch: str) -> bool:
+    """`switch` is the one that the stock module follows: "rnn" or "matmul"."""
+    # The getter behind `fp32_precision`, which also reflects `allow_tf32` and inherited settings.
+    return dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", switch) == "tf32"
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -65,3 +89,9 @@ def is_castable(tensor: Tensor) -> bool:
 def outside_dynamo(forward: Forward) -> Forward:
     """Breaks the graph, as stock layers do. As a decorator it would import Dynamo for everyone."""
     return cast(Forward, torch.compiler.disable(forward))  # type: ignore[no-untyped-call]
+
+
+def constant_in_graphs(function: Forward) -> Forward:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

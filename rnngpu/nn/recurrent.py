@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rnngpu.nn.naming import name_of
 from rnngpu.nn.sequence import SequenceModule, check_reverse
 from rnngpu.nn.starts import add_parameters, initialise, names_by_direction
 from rnngpu.signature import check_cell
@@ -55,9 +56,9 @@ class Recurrent(SequenceModule):
                 raise TypeError(f"{name} must be a bool, got {type(switch).__name__}")
         check_reverse(reverse, bidirectional)
         check_probability("dropout", dropout)
-        self.cell = cell
         self.input_size = checked_count("input_size", input_size, 1)
         self.hidden_size = checked_count("hidden_size", hidden_size, 1)
+        self.cell = cell
         self.num_layers = checked_count("num_layers", num_layers, 1)
         self.bias, self.batch_first, self.dropout = bias, batch_first, float(dropout)
         self.bidirectional, self.reverse = bidirectional, reverse
@@ -66,6 +67,17 @@ class Recurrent(SequenceModule):
             warnings.warn(message, stacklevel=2)
         add_parameters(self, self._stack(), device, dtype)
         self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "cell":
+            check_cell(value)
+            # Dynamo can guard a string, but cannot work one out from a cell.
+            self._name_in_graphs = name_of(value, self.hidden_size)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.cell = state["cell"]  # its equations may have been edited since it was pickled
 
     def reset_parameters(self) -> None:
         initialise(self._stack(), self.named_parameters())
@@ -81,3 +93,6 @@ class Recurrent(SequenceModule):
 
     def _cell(self) -> Cell:
         return self.cell
+
+    def _cell_name(self) -> str:
+        return self._name_in_graphs

@@ -16,7 +16,7 @@ from rnngpu.layer import Call, request_for
 from rnngpu.nn.function import Site, infer, record
 from rnngpu.nn.inputs import drawn_masks, spread_inputs
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES, TorchKit
-from rnngpu.nn.modes import autocast_dtype, is_castable
+from rnngpu.nn.modes import allows_tf32, autocast_dtype, is_castable
 from rnngpu.signature import Signature, signature_of
 from rnngpu.timeline import Timeline
 from rnngpu.trace.cell import Cell, gate_count
@@ -131,12 +131,7 @@ def request_of(
     training: bool,
     all_states: bool = False,
 ) -> Request:
-    """`tf32_switch` is the one that the stock module follows: "rnn" or "matmul"."""
-    # The getter behind `fp32_precision`, which also reflects `allow_tf32` and inherited settings.
-    tf32 = (
-        dtype is torch.float32
-        and torch._C._get_fp32_precision_getter("cuda", tf32_switch) == "tf32"
-    )
+    tf32 = allows_tf32(dtype, tf32_switch)
     layer = stack.cell, stack.features, stack.hidden, stack.absent
     return request_for(*layer, timeline, DTYPE_NAMES[dtype], tf32, training, all_states)
 
@@ -151,7 +146,7 @@ def run_stack(prepared: Prepared, dropout: float = 0.0) -> Sequence[Tensor]:
         call = Call.prepare(request, kit, timeline)
         if inputs:
             inputs = spread_inputs(stack.signature.given, inputs, call)
-        site = Site(call, stack.names, len(initial), state_axes, inputs)
+        site = Site(call, stack.names, len(initial), state_axes, inputs, request.form)
         if stack.layers == 1 and not (stack.draws or all_states):
             return run(site, x, *initial, *weights)
         count = len(weights) // stack.layers
@@ -167,7 +162,7 @@ def run_stack(prepared: Prepared, dropout: float = 0.0) -> Sequence[Tensor]:
                 site = site._replace(inputs={**inputs, **drawn_masks(stack.signature.masks, call)})
             x, *final = run(site, x, *states, *weights[layer * count : (layer + 1) * count])
             if all_states:
-                x, *final = _output_and_states(prepared, x)
+                x, *final = output_and_states(stack, timeline.layout.batch_first, x)
             finals.append(final)
     if stack.layers == 1 and not all_states:
         return (x, *final)
@@ -181,26 +176,26 @@ def returned_state(final: Tensor, initial: Tensor | None, dtype: torch.dtype) ->
     return final.to(dtype)
 
 
-def _output_and_states(prepared: Prepared, y: Tensor) -> list[Tensor]:
+def output_and_states(stack: Stack, batch_first: bool, y: Tensor) -> list[Tensor]:
     """Splits each direction's columns. The states become `[steps, directions, batch, width]`."""
-    signature = prepared.stack.signature
-    by_direction = y.view(*y.shape[:-1], prepared.stack.directions, sum(signature.widths))
+    signature = stack.signature
+    by_direction = y.view(*y.shape[:-1], stack.directions, sum(signature.widths))
     output, *states = by_direction.split_with_sizes(signature.widths, -1)
     if y.dim() == 3:
-        order = (1, 2, 0, 3) if prepared.timeline.layout.batch_first else (0, 2, 1, 3)
+        order = (1, 2, 0, 3) if batch_first else (0, 2, 1, 3)
         states = [state.permute(order) for state in states]
     return [output.flatten(-2).contiguous(), *states]
 
 
 def _without_values(prepared: Prepared) -> list[Tensor]:
     """For an empty batch or the meta device: the right shapes, joined to the graph."""
-    stack, _, _, request, x, initial, weights, state_axes, _ = prepared
+    stack, _, timeline, request, x, initial, weights, state_axes, _ = prepared
     link = torch.stack([t.sum().float() for t in (x, *initial, *weights) if t is not None]).sum()
     signature, all_states = stack.signature, request.form.all_states
     columns = stack.directions * (sum(signature.widths) if all_states else signature.output)
     y = link.to(DTYPES[request.dtype]).expand(*x.shape[:-1], columns).clone()
     if all_states:
-        y, *states = _output_and_states(prepared, y)
+        y, *states = output_and_states(stack, timeline.layout.batch_first, y)
         return [y, *(torch.cat([state] * stack.layers, 1) for state in states)]
     axes = (stack.layers * state_axes[0], *state_axes[1:]) if state_axes else ()
     wide = link.to(DTYPES[wide_dtype(request.dtype)])

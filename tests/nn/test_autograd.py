@@ -114,27 +114,19 @@ def test_a_first_derivative_may_create_a_graph(device):
 
 
 @pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
-@pytest.mark.parametrize("source", ["input", "state", "weight", "head", "everything"])
-def test_a_second_derivative_is_an_error_by_every_path(device, source, kind):
+@pytest.mark.parametrize("source", ["input", "state", "weight", "head"])
+def test_a_penalty_reaches_each_source_that_is_asked_for_alone(device, source, kind):
     """With a loss that is linear in the output, `once_differentiable` would drop the penalty."""
-    module, x = make(kind, device), sequence(device)
-    x = (x[0] if kind in CELLS else x).requires_grad_()
-    h = random_states(module, BATCH)[0].to(device).requires_grad_()
-    head = torch.ones((), device=device, requires_grad=source == "head")
-    loss = (tensors_in(module(x, h))[0] * head).sum()
-    (d_x,) = torch.autograd.grad(loss, x, create_graph=True)
-    sources = {"input": [x], "state": [h], "weight": [*module.parameters()][-1:], "head": [head]}
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (loss + d_x.square().sum()).backward(inputs=sources.get(source))
-
-
-def test_a_second_derivative_is_an_error_on_the_kernels_path_too():
-    """There the input is saved as it came, and so cannot lead back to the weights."""
-    module, x = make("GRUCell"), sequence()[0].requires_grad_()
-    with idle():
-        (d_x,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        d_x.sum().backward(inputs=[module.weight_hh])
+    modules, found = twins(kind, device), []
+    tensors = sequence()[0] if kind in CELLS else sequence(), *random_states(modules[0], BATCH)
+    for module in modules:
+        weight = [*module.parameters()][-1]
+        x, h, head = (own.to(weight).clone().requires_grad_() for own in (*tensors, torch.ones(())))
+        loss = (tensors_in(module(x, h))[0] * head).sum()
+        (d_x,) = torch.autograd.grad(loss, x, create_graph=True)
+        sources = {"input": x, "state": h, "weight": weight, "head": head}
+        found.append(torch.autograd.grad(loss + d_x.square().sum(), sources[source]))
+    assert_close(*found)
 
 
 def test_a_gradient_of_lazy_zeros_reaches_the_kernel_as_memory():
