@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from rnngpu.arrays import HOST, HostArray
 from rnngpu.backends.base import Layout
-from rnngpu.nn.kit import TorchKit
+from rnngpu.nn.kit import TorchKit, torch_kit
+from rnngpu.nn.modes import is_making_a_graph
 from rnngpu.timeline import Timeline, check_rows, checked_lengths, padded_timeline
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -118,14 +120,13 @@ def placed_lengths(lengths: Any, layout: Layout, kit: TorchKit, batched: bool) -
 
 
 def unread_lengths(lengths: Any, layout: Layout, batched: bool, x: Tensor) -> Tensor:
-    """For a graph or a transform, which has no values to check. They move to the input's device
-    here, since a CUDA graph would replay whatever an operator had once read on the host."""
-    if not isinstance(lengths, Tensor):
-        if is_dynamo_compiling() or not isinstance(layout.steps + layout.batch, int):
-            lengths = torch.as_tensor(lengths)
-        else:
-            listed = checked_lengths(lengths if batched else np.atleast_1d(lengths), layout)
-            lengths = torch.tensor(listed.tolist(), dtype=torch.int64)
+    """For a graph or a transform, where they may have no values to check. They move to the input's
+    device here, since a CUDA graph would replay whatever an operator had once read on the host."""
+    if is_dynamo_compiling() or is_making_a_graph():
+        lengths = torch.as_tensor(lengths)
+    elif not isinstance(lengths, Tensor) or (lengths.is_cpu and not is_wrapped(lengths)):
+        with torch._C._DisableFuncTorch():
+            lengths = placed_lengths(lengths, layout, torch_kit(torch.device("cpu")), batched)
     if lengths.dtype not in _INTEGERS and lengths.numel():
         raise TypeError(f"lengths must be integers, got {lengths.dtype}")
     if (batched or lengths.dim()) and lengths.shape != (layout.batch,):

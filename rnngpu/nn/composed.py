@@ -43,14 +43,14 @@ class _CellName(NamedTuple):
     name: str
 
 
-def built_in_name(family: str, options: Options = ()) -> str:
-    if is_dynamo_compiling():  # which may have made a symbol of a rate
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+class _Rate(NamedTuple):
+    """Stands in for a random mask."""
 
-        options = tuple(
-            [(name, guard_scalar(own) if isinstance(own, float) else own) for name, own in options]
-        )
-    return _built_in_name(family, options)
+    p: float
+
+
+def built_in_name(family: str, options: Options = ()) -> str:
+    return _built_in_name(family, tuple([(name, _fixed(own)) for name, own in options]))
 
 
 def stack_named(name: str, *settings: Any) -> Stack:
@@ -72,12 +72,6 @@ def stack_named(name: str, *settings: Any) -> Stack:
     return Stack(
         cell, features, hidden, layers, directions, absent, signature, draws, names, dict(shapes)
     )
-
-
-class _Rate(NamedTuple):
-    """Stands in for a random mask."""
-
-    p: float
 
 
 def run_composed(
@@ -133,6 +127,15 @@ def run_composed(
     if stack.layers == 1 and not all_states:
         return [x, *finals[0]]
     return [x, *[torch.cat(own, int(all_states)) for own in zip(*finals, strict=True)]]
+
+
+def _fixed(setting: Any) -> Any:
+    """Dynamo may have made a symbol of a rate."""
+    if not (is_dynamo_compiling() and isinstance(setting, float)):
+        return setting
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(setting)
 
 
 @constant_in_graphs

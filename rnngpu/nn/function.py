@@ -62,6 +62,7 @@ class Recurrence(torch.autograd.Function):
             site = site._replace(inputs=NO_INPUTS)  # so that autograd alone keeps them alive
         has_initial, is_cast = bool(initial) and initial[0] is not None, weights is not given
         ctx.site, ctx.facts = site, (tuple(saved), x.shape, _flag_versions(call), has_initial)
+        ctx.held = None
         originals: Sequence[Tensor] = ()
         if has_initial or is_cast:
             originals = _held(ctx, initial * has_initial + given * is_cast)
@@ -73,13 +74,16 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> Tensors:
         count = 1 + ctx.site.states
         incoming: Tensors = given[:count]
-        if are_plain(incoming) and not torch.is_grad_enabled():
+        d_rows = given[count] if len(given) > count else None
+        if d_rows is not None and all(own is None for own in incoming):
+            gradients: list[Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
+        elif are_plain(incoming) and not torch.is_grad_enabled():
             gradients = _backward(ctx, ctx.saved_tensors, incoming)
         else:
             gradients = _unusual_backward(ctx, densified(incoming))
-        if "held" in ctx.__dict__ and not _keeps_graph():
-            del ctx.held
-        if len(given) > count and (d_rows := given[count]) is not None:
+        if ctx.held and not _keeps_graph():
+            ctx.held = None
+        if d_rows is not None:
             d_x, d_rows = gradients[0], d_rows.reshape(ctx.facts[1])
             gradients[0] = d_rows if d_x is None else d_x + d_rows
         return (None, *gradients)
@@ -124,7 +128,7 @@ def _slow_path(ctx: Any, saved: Sequence[Tensor]) -> tuple[Slow, Tensors]:
     inputs = {name: buffers[own] for name, own in passes.step_inputs.items()}
     inputs |= {name: buffers[f"sequence {name}"] for name in passes.sequence_inputs}
     end = len(buffers) + len(ctx.needs_input_grad) - 2 - site.states
-    originals, versions = ctx.__dict__.get("held", (saved[end:], None))
+    originals, versions = ctx.held or (saved[end:], None)
     initial = originals[: site.states] if has_initial else [None] * site.states
     weights = originals[site.states * has_initial :] or saved[len(buffers) : end]
     with torch.enable_grad(), torch._C._DisableFuncTorch():

@@ -55,7 +55,7 @@ def are_plain(gradients: Sequence[Tensor | None]) -> bool:
 
 def has_tangent(*tensors: Tensor | None) -> bool:
     return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None
+        forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
         for tensor in tensors
         if tensor is not None
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from rnngpu.nn import operator_kernels as kernels
 from rnngpu.nn.derivatives import Tensors, densified, slow_gradients, with_graph
@@ -32,7 +33,7 @@ def _define(name: str, more: str, real: Callable[..., Any], fake: Callable[..., 
 
     _library.define(f"{name}({SCHEMA}{more}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     # This imports Dynamo only at the first call.
-    _library.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, _disable_dynamo(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"rnngpu::{name}", shapes, lib=_library)
     return getattr(torch.ops.rnngpu, name).default
 
@@ -116,4 +117,4 @@ for _key, _kernel in (
     ("Autograd", _under_autograd),
     ("FuncTorchDynamicLayerFrontMode", _under_transforms),
 ):
-    _library.impl("recurrence", torch._disable_dynamo(_kernel), _key)  # type: ignore[no-untyped-call]
+    _library.impl("recurrence", _disable_dynamo(_kernel), _key)  # type: ignore[no-untyped-call]

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -49,6 +50,13 @@ def fresh_dynamo():
     torch.compiler.reset()
     counters.clear()
     with torch._dynamo.config.patch(allow_rnn=True):
+        yield
+
+
+@pytest.fixture(scope="module")
+def empty_caches():
+    """A graph that another version of the code left on disk would hide a fault in this one."""
+    with fresh_cache():
         yield
 
 
@@ -105,12 +113,12 @@ def scaling_cell(factor):
     ],
 )
 def test_one_graph_serves_every_length_and_batch(device, kind, options, all_states):
-    module, counter = make(kind, device, **options), CompileCounterWithBackend("aot_eager")
-    compiled = whole(module, counter, dynamic=True)
+    module = make(kind, device, **options)
+    compiled = whole(module, dynamic=True)
     for steps, batch in [(7, 3), (2, 2), (3, 9)]:
         args, flags = flagged(module, steps, batch, device)
-        assert_as_eager(compiled, module, *args, **flags, all_states=all_states)
-    assert counter.frame_count == 1
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_as_eager(compiled, module, *args, **flags, all_states=all_states)
 
 
 @pytest.mark.parametrize("kind", CELLS)
@@ -148,7 +156,7 @@ def test_a_changed_setting_is_never_served_by_the_old_graph(device):
         assert_as_eager(compiled, module, x)
 
 
-def test_inductors_caches_tell_apart_cells_that_look_alike(device):
+def test_inductors_caches_tell_apart_cells_that_look_alike(device, empty_caches):
     x, hits = sequence(device), []
     for factor in (1.0, -2.0, 1.0):
         torch.compiler.reset()
@@ -156,10 +164,10 @@ def test_inductors_caches_tell_apart_cells_that_look_alike(device):
         before = counters["aot_autograd"]["autograd_cache_hit"]
         assert_as_eager(whole(module, "inductor"), module, x)
         hits.append(counters["aot_autograd"]["autograd_cache_hit"] - before)
-    assert hits[2] == 1
+    assert hits == [0, 0, 1]
 
 
-def test_inductor_trains_a_stack_on_every_shape(device):
+def test_inductor_trains_a_stack_on_every_shape(device, empty_caches):
     module = make("LSTM", device, **DEEP)
     compiled = whole(module, "inductor", dynamic=True)
     for steps, batch in [(7, 3), (2, 9)]:
@@ -186,14 +194,24 @@ def test_inference_compiles_to_one_operator(device):
 
 @pytest.mark.parametrize("packs", [False, True])
 def test_the_graph_breaks_at_a_refused_layer_or_a_packed_input(device, packs):
-    def model(module, x, hx):
-        y, _ = module(pack_padded_sequence(x, [5, 3, 1]) if packs else 2 * x)
-        return (y.data if packs else y).sin()
+    class Model(torch.nn.Module):
+        def __init__(self, rnn):
+            super().__init__()
+            self.rnn = rnn
 
+        def forward(self, x):
+            x = 2 * x
+            y, _ = self.rnn(pack_padded_sequence(x, [5, 3, 1]) if packs else x)
+            return self.head(y.data if packs else y)
+
+        def head(self, y):
+            return y.sin()
+
+    (ours, stock), x = map(Model, twins("LSTM", device)), sequence()
     counter = CompileCounterWithBackend("aot_eager")
     with torch._dynamo.config.patch(allow_rnn=packs):
-        compiled = torch.compile(model, backend=counter)
-        assert_matches(*twins("LSTM", device), sequence(), call=compiled, stock_call=model)
+        got = outcome(torch.compile(ours, backend=counter), ours, x.to(device))
+    assert_close(got, outcome(stock, stock, x.double()))
     assert counter.graphs and not any("rnngpu" in graph.code for graph in counter.graphs)
 
 
@@ -296,7 +314,7 @@ def test_saved_programs_run_in_another_process(tmp_path, pytestconfig):
 @needs_gpu
 @pytest.mark.parametrize("lengths_on", ["cuda", "cpu"])
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-def test_cuda_graphs_replay_with_new_inputs_lengths_and_weights(backend, lengths_on):
+def test_cuda_graphs_replay_with_new_inputs_lengths_and_weights(backend, lengths_on, empty_caches):
     module = make("LSTM", "cuda", **DEEP)
     compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
     for seed in range(5):  # a warm-up, a recording, and replays

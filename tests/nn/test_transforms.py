@@ -3,6 +3,7 @@
 The oracles are stock torch, the plain loops, and differences of the kernels' own gradients.
 """
 
+import gc
 import weakref
 
 import pytest
@@ -211,6 +212,7 @@ def test_a_copied_input_is_not_kept_and_a_state_only_until_backward():
     with idle() as backend:
         y, _ = make("GRU")(x, h, lengths=[1, 2, 3])
         del x, h
+        gc.collect()  # the first tracing of a cell leaves frames in a cycle
         backend.forget()
         assert x_memory() is None and h_memory() is not None
         y.sum().backward()
@@ -232,6 +234,12 @@ def test_per_sample_gradients_follow_each_samples_own_flags(device):
         own = loss(weights, x[:, k], lengths[k], resets[:, k])
         expected = torch.autograd.grad(own, [*weights.values()])
         assert_close([got[name][k] for name in weights], expected, 1e-9)
+
+
+def test_a_transform_still_checks_the_lengths_that_it_can_read():
+    layer, lengths = make("GRU"), torch.tensor([1, 9, 2])
+    with pytest.raises(ValueError, match=r"lengths\[1\] is 9"):
+        grad(lambda x: layer(x, lengths=lengths)[0].sum())(sequence())
 
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTMCell"])
