@@ -68,9 +68,10 @@ def stack_named(name: str, *settings: Any) -> Stack:
         Signature({}, states, output, given, masks),
         sizes,
     )
-    cell = cast(Cell, _CellName(title))
+    # Dynamo 2.11 cannot compare a shape with a tuple that is itself part of a constant result.
+    cell, shapes = cast(Cell, _CellName(title)), {key: (*shape,) for key, shape in shapes}
     return Stack(
-        cell, features, hidden, layers, directions, absent, signature, draws, names, dict(shapes)
+        cell, features, hidden, layers, directions, absent, signature, draws, names, shapes
     )
 
 
