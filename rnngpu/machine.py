@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import rnngpu
-from rnngpu.backends.base import BackendUnavailable
+from rnngpu.backends.base import BackendUnavailable, OutOfMemory
 from rnngpu.backends.cuda.backend import backend_on
 from rnngpu.backends.digest import source_digest
 from rnngpu.backends.triton.backend import TritonBackend
@@ -51,7 +51,7 @@ def cuda_refusal() -> str | None:
     """Why the CUDA backend cannot run on the first GPU, if it cannot."""
     try:
         backend_on(0)
-    except BackendUnavailable as error:
+    except (BackendUnavailable, OutOfMemory) as error:
         return str(error)
     return None
 
@@ -120,6 +120,6 @@ def _devices() -> list[dict[str, Any]]:
     for index in range(runtime.getDeviceCount()):
         try:
             devices.append({"index": index, **backend_on(index).device._asdict()})
-        except BackendUnavailable as error:
+        except (BackendUnavailable, OutOfMemory) as error:
             devices.append({"index": index, "refusal": str(error)})
     return devices

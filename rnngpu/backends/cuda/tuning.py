@@ -11,7 +11,7 @@ from rnngpu.backends.base import Plan, Problem, Unsupported
 from rnngpu.backends.cuda.device import Device
 from rnngpu.backends.digest import source_digest
 from rnngpu.backends.limits import allowed_multiprocessors
-from rnngpu.files import write_json
+from rnngpu.files import one_at_a_time, write_json
 
 MOST_WINNERS = 1024
 
@@ -37,11 +37,13 @@ def winner_first(
 
 def remember(plan: Plan, problem: Problem, device: Device) -> None:
     """Forgets the oldest winners beyond `MOST_WINNERS`. Raises `OSError`."""
-    winners, key, path = _read_winners(), _key(problem, device), winners_file()
-    winners.pop(key, None)
-    winners[key] = str(plan)
+    key, path = _key(problem, device), winners_file()
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, dict(list(winners.items())[-MOST_WINNERS:]))
+    with one_at_a_time(path.parent):
+        winners = _read_winners()
+        winners.pop(key, None)
+        winners[key] = str(plan)
+        write_json(path, dict(list(winners.items())[-MOST_WINNERS:]))
 
 
 def _read_winners() -> dict[str, object]:

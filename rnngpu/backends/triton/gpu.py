@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import triton
 
-from rnngpu.backends.base import BackendUnavailable, DeviceError, PlanError
+from rnngpu.backends.base import BackendUnavailable, DeviceError, OutOfMemory, PlanError
 from rnngpu.backends.triton.compiler import compile_kernel, constants_of
 from rnngpu.backends.triton.device import Device, KernelSpec
+from rnngpu.backends.triton.disk_cache import despite_the_cache
 from rnngpu.backends.triton.graphs import Recorder, lost_device
 from rnngpu.backends.triton.runtime import Graph, Grid, Kernel, Launch
 
@@ -25,7 +26,9 @@ class GpuRuntime:
         self._device = device
         self._kernels: dict[KernelSpec, Kernel] = {}
         try:
-            self._target = triton.runtime.driver.active.get_current_target()
+            self._target = despite_the_cache(
+                lambda: triton.runtime.driver.active.get_current_target()
+            )
         except Exception as error:  # it builds a C module, which can fail in many ways
             reason = f"Triton, which needs a C compiler and Python's headers, cannot start: {error}"
             raise BackendUnavailable(reason) from error
@@ -52,9 +55,13 @@ class GpuRuntime:
             raise PlanError(str(error)) from error
 
     def _compiled(self, spec: KernelSpec) -> Kernel:
-        try:
-            compiled, constants = compile_kernel(spec, self._target), constants_of(spec)
+        def build() -> Any:
+            compiled = compile_kernel(spec, self._target)
             compiled[1, 1, 1]  # loads it, and holds it to the device's limits, without a launch
+            return compiled
+
+        try:
+            compiled, constants = despite_the_cache(build), constants_of(spec)
         except Exception as error:  # the compiler's errors have no common base
             raise _failure(f"Triton could not build {spec.name}", error) from error
 
@@ -67,8 +74,10 @@ class GpuRuntime:
         return launch
 
 
-def _failure(what: str, error: Exception) -> DeviceError | PlanError:
+def _failure(what: str, error: Exception) -> DeviceError | OutOfMemory | PlanError:
     text = str(error)
     if text.startswith("Triton Error") and any(fault in text.lower() for fault in _FAULTS):
         return lost_device(text)
+    if isinstance(error, MemoryError) or "out of memory" in text:
+        return OutOfMemory(f"{what}: {text[-500:]}")
     return PlanError(f"{what}: {text[-500:]}")

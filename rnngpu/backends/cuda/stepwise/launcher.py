@@ -7,8 +7,9 @@ a graph. All else reaches the kernels through a frame that is stored in that mem
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ from rnngpu.backends.cuda.stepwise.stages import Staging
 
 CHUNKS = (64, 16, 4)  # the steps in a graph
 CACHED_GRAPHS = 128
+RETRIES = 2  # of a recording that failed, each in a later call
 ROW_GRANULE = 64  # a product gains little from dropping fewer rows
 
 
@@ -57,6 +59,10 @@ class SteppedPlan(Protocol):
     def __hash__(self) -> int: ...
 
 
+class _Spoiled(Exception):
+    """Keeps a failed recording out of the cache, since its cause may pass."""
+
+
 def run_steps(plan: SteppedPlan, driver: Driver, job: Job, opening: Sequence[Phase] = ()) -> None:
     kit, layout, program = job.kit, job.layout, plan.staging.program
     kernel, stream = driver.load(plan.kernels[0]), kit.stream()
@@ -84,7 +90,10 @@ def run_steps(plan: SteppedPlan, driver: Driver, job: Job, opening: Sequence[Pha
     publish = [Phase(len(plan.staging.stages), (1, 1))]
     for chunk in _chunks(driver, stream, layout.steps):
         while step + chunk <= layout.steps:
-            graph = _recorded(plan, driver, addresses(step, chunk), chunk)
+            try:
+                graph = _recorded(plan, driver, addresses(step, chunk), chunk)
+            except _Spoiled:
+                break
             if graph is None:
                 break
             launch(publish, step)
@@ -137,4 +146,11 @@ def _recorded(plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: in
         # If the device itself has failed, the next launch says so.
         message = f"rnngpu will launch `{plan}` step by step, since no graph was recorded: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if next(_failures(plan, driver, addresses, steps)) < RETRIES:
+            raise _Spoiled from error
         return None
+
+
+@lru_cache(maxsize=CACHED_GRAPHS)
+def _failures(plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: int) -> Iterator[int]:
+    return itertools.count()

@@ -1,0 +1,3 @@
+from tests.cuda.test_cupy_driver import gpu
+
+__all__ = ["gpu"]

@@ -1,0 +1,166 @@
+"""Ctrl-C and a full GPU, at every call into CUDA, spoil only the call that they strike."""
+
+from itertools import count
+
+import pytest
+
+from rnngpu import machine
+from rnngpu.arrays import HOST
+from rnngpu.backends.base import OutOfMemory, PlanError
+from rnngpu.backends.cuda import cublas, libcuda
+from rnngpu.backends.cuda.backend import CudaBackend
+from rnngpu.backends.cuda.cupy_driver import open_driver
+from rnngpu.backends.cuda.stepwise import launcher
+from rnngpu.checks.parity import request_of
+from rnngpu.dispatch import route_for
+from rnngpu.selection import Selection, selected
+from tests.cuda.fake_gpu import GPU, StatusError
+from tests.cuda.test_cupy_driver import Work
+from tests.emulator import emulated
+from tests.hardware import needs_emulator
+from tests.stepwise.test_replay import SMALL, PinningKit, assert_right
+from tests.test_dispatch import REQUEST, ScriptedBackend, names_of
+
+pytestmark = [needs_emulator, pytest.mark.filterwarnings("error::RuntimeWarning")]
+
+
+class Interrupter:
+    """Python raises a pending Ctrl-C as a call into a library returns, its work being done."""
+
+    def __init__(self, gpu):
+        self.calls_left = -1
+        parts = gpu.cupy.cuda.driver, gpu.cupy.cuda.runtime, gpu.libcuda, gpu.blas.library
+        for part in parts:
+            for name in dir(part):
+                function = getattr(part, name)
+                if name[0].islower() and callable(function):
+                    setattr(part, name, self._wrapped(function))
+
+    def _wrapped(self, function):
+        def call(*arguments):
+            result = function(*arguments)
+            self.calls_left -= 1
+            if self.calls_left == 0:
+                raise KeyboardInterrupt
+            return result
+
+        return call
+
+    def strikes(self, action):
+        """Runs the action again and again, and yields each time that a later call was struck."""
+        for calls in count(1):
+            self.calls_left = calls
+            try:
+                action()
+            except KeyboardInterrupt:
+                yield
+            else:
+                self.calls_left = -1
+                assert calls > 4
+                return
+
+
+def test_ctrl_c_leaves_no_recording_open_and_the_thread_as_it_was(gpu):
+    interrupter, graphs = Interrupter(gpu), []
+    work = Work(open_driver(GPU))
+    commands = [work.launch, [work.product]]
+    for _ in interrupter.strikes(lambda: graphs.append(work.driver.record(commands, 0x100, 4096))):
+        assert (gpu.captures, gpu.thread.context, gpu.thread.capture_mode) == ({}, 0, 0)
+    graphs[0].launch(0)
+    assert work.total.tolist() == [2] * 4
+
+
+def test_ctrl_c_never_leaves_cublas_with_another_calls_workspace(gpu):
+    interrupter = Interrupter(gpu)
+    work = Work(open_driver(GPU))
+
+    def record(workspace):
+        return work.driver.record([[work.product]], workspace, 4096)
+
+    graphs = [record(0x100)]
+    for _ in interrupter.strikes(lambda: graphs.append(record(0x200))):
+        graphs.append(record(0x100))
+        assert gpu.blas.workspaces_used[-1] == (0x100, 4096)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, OutOfMemory])
+@pytest.mark.parametrize("stopped_run", [1, 2, 3])
+@pytest.mark.parametrize("first", ["good", "wrong_gradient"])
+def test_a_check_that_was_stopped_neither_passes_nor_drops_its_plan(error, stopped_run, first):
+    class Stopped(ScriptedBackend):
+        def run(self, plan, job):
+            super().run(plan, job)
+            if len(self.runs) == stopped_run:
+                raise error
+
+    with selected(Selection("cuda", Stopped(first))):
+        with pytest.raises(error):
+            route_for(REQUEST, HOST)
+        if first == "good":
+            assert names_of(route_for(REQUEST, HOST)) == ("good", "good")
+        else:
+            with pytest.raises(PlanError, match="the gradient of"):
+                route_for(REQUEST, HOST)
+
+
+@pytest.mark.parametrize("place", ["module", "cublas"])
+def test_a_gpu_that_is_full_at_first_use_drops_no_plan(gpu, monkeypatch, place):
+    def full(*arguments):
+        raise StatusError(libcuda.ERROR_OUT_OF_MEMORY)
+
+    backend, request = CudaBackend(open_driver(GPU)), request_of(SMALL._replace(training=False))
+    with selected(Selection("auto", backend, lambda plan: plan.name == "stepwise")):
+        with monkeypatch.context() as patch:
+            if place == "module":
+                patch.setattr(gpu.cupy, "RawKernel", full)
+            else:
+                patch.setattr(gpu.blas, "status", cublas.STATUS_ALLOC_FAILED)
+            with pytest.raises(RuntimeError, match=r"^CUDA out of memory\. "):
+                route_for(request, HOST)
+        assert route_for(request, HOST).backend is backend
+
+
+def test_a_gpu_that_is_full_on_opening_is_not_taken_for_a_missing_one(gpu, monkeypatch):
+    gpu.fault = libcuda.ERROR_OUT_OF_MEMORY
+    with pytest.raises(MemoryError):
+        open_driver(GPU)
+    monkeypatch.setattr(machine, "backend_on", lambda index: open_driver(GPU))
+    assert "out of memory" in machine.cuda_refusal()
+    gpu.fault = 0
+    assert Work(open_driver(GPU)).run() == [2] * 4
+
+
+@pytest.mark.parametrize("error", [PlanError, OutOfMemory])
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_spoiled_recording_is_tried_again_but_not_for_ever(monkeypatch, error, lasting):
+    attempts, kit, case = [], PinningKit(), SMALL._replace(training=False)
+    with emulated() as backend, pytest.warns(RuntimeWarning, match="step by step"):
+        record = backend.driver.record
+
+        def spoiled(*arguments):
+            attempts.append(arguments)
+            if lasting or len(attempts) == 1:
+                raise error("spoiled")
+            return record(*arguments)
+
+        monkeypatch.setattr(backend.driver, "record", spoiled)
+        for _ in range(launcher.RETRIES + 3):
+            assert_right(case, "stepwise", backend, kit)
+    assert len(attempts) == (1 + launcher.RETRIES if lasting else 2)
+    assert bool(backend.driver.replays) != lasting
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (RuntimeError("Triton Error [CUDA]: out of memory"), OutOfMemory),
+        (MemoryError(), OutOfMemory),
+        (RuntimeError("out of resource: shared memory"), PlanError),
+    ],
+)
+def test_triton_blames_no_plan_for_full_memory(error, kind):
+    pytest.importorskip("triton")
+    from rnngpu.backends.triton.gpu import _failure
+
+    assert type(_failure("loading", error)) is kind

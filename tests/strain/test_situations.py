@@ -1,0 +1,68 @@
+"""The qualification's situations pass on the emulator, and notice the faults that they are for.
+
+CI's rehearsal runs the rest, which start processes or set timers.
+"""
+
+from threading import current_thread, main_thread
+
+import pytest
+
+from rnngpu.backends.cuda.compiler import compile_for
+from rnngpu.backends.cuda.persistent.plan import PersistentPlan
+from rnngpu.bench.target import Target
+from rnngpu.bench.workers import Failure
+from rnngpu.qualify.strain import SITUATIONS, strain_tasks, try_situation
+from rnngpu.qualify.strain_sharing import lingering_kernel
+from rnngpu.qualify.strain_subject import TOY, Strained
+from rnngpu.qualify.tally import Tally
+from tests.emulator import H100, EmulatedDriver
+from tests.hardware import needs_emulator
+
+pytestmark = needs_emulator
+
+
+@pytest.mark.parametrize("name", ["threads", "long_kernel", "out_of_memory", "time_out"])
+def test_a_situation_passes(name):
+    assert try_situation(name, Target.EMULATOR)
+
+
+def test_a_result_that_goes_wrong_only_in_another_thread_is_noticed(monkeypatch):
+    run = PersistentPlan.run
+
+    def run_badly(plan, driver, job):
+        run(plan, driver, job)
+        is_check = job.layout.steps != TOY.steps
+        if current_thread() is not main_thread() and not is_check:
+            job.final[0][0, 0, 0] += 1
+
+    monkeypatch.setattr(PersistentPlan, "run", run_badly)
+    with pytest.raises(Strained, match="1 values of result"):
+        try_situation("threads", Target.EMULATOR)
+
+
+def test_an_alarm_that_is_not_heard_is_noticed(monkeypatch):
+    take_alarm = EmulatedDriver.take_alarm
+    monkeypatch.setattr(EmulatedDriver, "take_alarm", lambda driver: take_alarm(driver) and 0)
+    with pytest.raises(Strained, match="did not raise"):
+        try_situation("time_out", Target.EMULATOR)
+
+
+def test_a_tensor_kept_for_each_call_is_noticed(monkeypatch):
+    run, jobs = PersistentPlan.run, []
+    monkeypatch.setattr(PersistentPlan, "run", lambda *given: (jobs.append(given), run(*given)))
+    with pytest.raises(Strained, match="left behind"):
+        try_situation("many_shapes", Target.EMULATOR)
+
+
+def test_each_situation_has_its_own_process_and_one_not_tried_does_not_pass():
+    tally = Tally()
+    tasks = list(strain_tasks(Target.GPU, tally))
+    assert [task.fresh for task in tasks] == [True] * len(SITUATIONS)
+    for task, outcome in zip(tasks, ("seen", None, Failure("hung")), strict=False):
+        task.done(outcome)
+    assert (tally.record["passed"], tally.record["failed"]) == (1, 1)
+
+
+def test_the_long_kernel_builds_and_keeps_its_loop():
+    pytest.importorskip("cupy")
+    assert "MUFU.EX2" in compile_for(lingering_kernel(H100.shared_bytes), H100.capability).sass
