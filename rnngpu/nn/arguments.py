@@ -79,8 +79,10 @@ def checked_states(
             fault = f"must have shape {shape}, got {tuple(state.shape)}"
         elif state.device != x.device:
             fault = f"is on {state.device}, but input is on {x.device}"
-        elif state.dtype not in (dtype, x.dtype) and (
-            state.dtype is not torch.float32 or dtype is torch.float64
+        elif (
+            state.dtype is not dtype
+            and state.dtype is not x.dtype
+            and (state.dtype is not torch.float32 or dtype is torch.float64)
         ):
             fault = f"has dtype {state.dtype}, but input has {x.dtype}"
         else:

@@ -83,10 +83,15 @@ class SingleStep(torch.nn.RNNCellBase):
 
     def _absent(self) -> tuple[str, ...]:
         """A stock cell uses each bias that it has, whatever `bias` says."""
-        return tuple([name for name in OPTIONAL_BIASES if self._parameters.get(name, True) is None])
+        get = self._parameters.get
+        if get("bias_ih", True) is not None and get("bias_hh", True) is not None:
+            return ()
+        return tuple([name for name in OPTIONAL_BIASES if get(name, True) is None])
 
     def _check_ranks(self, input: Tensor, hx: Any) -> None:
         arguments.check_input(input, (1, 2), self.input_size, ValueError)
+        if hx is None:
+            return
         for state in hx if isinstance(hx, (tuple, list)) else (hx,):
             if isinstance(state, Tensor) and state.dim() not in (1, 2):
                 raise ValueError(f"hx must have 1 or 2 dimensions, got shape {tuple(state.shape)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress, cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -191,35 +192,39 @@ def _backward(
     site: Site = ctx.site
     call, names, states, _, _, _ = site
     buffer_names, x_shape, flag_versions, _ = ctx.facts
-    _check_flags(call, flag_versions)
+    if flag_versions:
+        _check_flags(call, flag_versions)
     needed = ctx.needs_input_grad
     needed_states, needed_weights = needed[2 : 2 + states], needed[2 + states :]
-    wanted = {names[index % len(names)] for index, need in enumerate(needed_weights) if need}
+    wanted = set(compress(cycle(names), needed_weights))
     if needed[1]:
         wanted.add(THE_INPUT)
     d_y, *d_final = incoming
     d_weights, d_x, d_initial = call.backward(
-        _by_direction(site, saved[len(buffer_names) :][: len(needed_weights)]),
+        _by_direction(site, saved[len(buffer_names) : len(buffer_names) + len(needed_weights)]),
         # A saved-tensor hook may hand the same values back in another order, or misaligned.
         {
             name: call.kit.dense(buffer, DTYPE_NAMES[buffer.dtype])
-            for name, buffer in zip(buffer_names, saved, strict=False)
+            for name, buffer in zip(buffer_names, saved)  # noqa: B905
         },
         None if d_y is None else _as_rows(d_y),
         _in_three_axes(site, d_final),
         wanted,
     )
-    d_states = zip(_in_callers_axes(site, d_initial), needed_states, strict=True)
+    d_states: Tensors = (None,) * states
+    if True in needed_states:
+        pairs = zip(_in_callers_axes(site, d_initial), needed_states, strict=True)
+        d_states = [d_state if need else None for d_state, need in pairs]
     # Autograd casts each gradient to its tensor's dtype.
     return [
-        None if d_x is None else d_x.view(*x_shape),
-        *[d_state if need else None for d_state, need in d_states],
+        d_x if d_x is None or len(x_shape) == 2 else d_x.view(*x_shape),
+        *d_states,
         *[own.get(name) for own in d_weights for name in names],
     ]
 
 
 def _check_flags(call: Call, versions: list[int]) -> None:
-    if versions and _flag_versions(call) != versions:
+    if _flag_versions(call) != versions:
         raise RuntimeError(
             "mask or resets has been modified by an inplace operation since the layer's call, "
             "and the gradient needs it; give the layer a clone"
@@ -228,7 +233,8 @@ def _check_flags(call: Call, versions: list[int]) -> None:
 
 def _flag_versions(call: Call) -> list[int]:
     """Flags may be the caller's own tensors. Autograd would not watch them under a hook."""
-    return [flag._version for own in call.timeline.flags for flag in own.values()]
+    flags = call.timeline.flags
+    return [flag._version for own in flags for flag in own.values()] if flags[0] else []
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -239,7 +245,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
 def _by_direction(site: Site, weights: Sequence[Tensor]) -> list[dict[str, Tensor]]:
     names = site.names
     if len(weights) == len(names):
-        return [dict(zip(names, weights, strict=True))]
+        return [dict(zip(names, weights))]  # noqa: B905 (a keyword doubles zip's cost)
     starts = range(0, len(weights), len(names))
     return [dict(zip(names, weights[start:], strict=False)) for start in starts]
 
@@ -247,8 +253,8 @@ def _by_direction(site: Site, weights: Sequence[Tensor]) -> list[dict[str, Tenso
 def _in_three_axes(site: Site, states: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     if len(site.state_axes) == 2:
         return states
-    shape = (len(site.call.timeline.reverse), site.call.timeline.layout.batch, -1)
-    return [None if state is None else state.reshape(shape) for state in states]
+    directions, batch = len(site.call.timeline.reverse), site.call.timeline.layout.batch
+    return [None if own is None else own.reshape(directions, batch, -1) for own in states]
 
 
 def _in_callers_axes(site: Site, states: Sequence[Tensor]) -> Sequence[Tensor]:

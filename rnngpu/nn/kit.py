@@ -127,10 +127,11 @@ class TorchKit:
 
 
 _kit_on = cache(TorchKit)
+_ANY_GPU = torch.device("cuda")  # comparing is quicker than reading a device's type
 after_fork(_kit_on.cache_clear)
 
 
 def torch_kit(device: torch.device) -> TorchKit:
-    if device.index is None and device.type == "cuda":
+    if device == _ANY_GPU:
         device = torch.device("cuda", torch.cuda.current_device())
     return _kit_on(device)

@@ -14,7 +14,9 @@ from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 import rnngpu
 from rnngpu import ops
@@ -146,6 +148,13 @@ def test_cells_of_ones_own_share_a_graph_without_any_setting(device):
     x = sequence(device)
     with torch._dynamo.config.patch(allow_rnn=False):
         assert_close(outcome(whole(call), model, x), outcome(call, model, x))
+
+
+def test_an_accelerated_layer_compiles_with_weight_norm_under_a_checkpoint(device):
+    module = weight_norm(torch.nn.GRU(FEATURES, HIDDEN), "weight_hh_l0")
+    rnngpu.accelerate(module).to(device)
+    compiled = whole(lambda x: checkpoint(module, x, use_reentrant=False))
+    assert_as_eager(compiled, module, sequence(device))
 
 
 def test_a_changed_setting_is_never_served_by_the_old_graph(device):

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import rnngpu
+from rnngpu.nn.operands import Operands
+from rnngpu.nn.operator_kernels import kept_bytes
+from rnngpu.selection import Selection, selected
+from tests.hardware import cuda
 from tests.nn.loop import built_in_step, run_loop, scrambled, with_gradients
 from tests.nn.support import BATCH, HIDDEN, STEPS, assert_close, make, random_states, sequence
 
@@ -21,7 +25,6 @@ WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_ch")
 
 
 def operators():
-    assert rnngpu.nn  # which registers them
     own = torch.ops.rnngpu
     return own.recurrence.default, own.recurrence_forward.default, own.recurrence_backward.default
 
@@ -41,13 +44,6 @@ def lstm_and_operands(device, dtype=torch.float64):
 
 def detached(operands):
     return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, operands)
-
-
-def kept_bytes(operands):
-    from rnngpu.nn.operands import Operands
-    from rnngpu.nn.operator_kernels import kept_bytes
-
-    return kept_bytes(Operands(*operands))
 
 
 def test_the_schemas_never_change():
@@ -81,7 +77,7 @@ def test_a_call_from_the_first_release_still_means_the_same(device):
 def test_each_passes_opcheck(device, dtype):
     recurrence, forward, backward = operators()
     _, operands = lstm_and_operands(device, dtype)
-    plain, sizes = detached(operands), kept_bytes(operands)
+    plain, sizes = detached(operands), kept_bytes(Operands(*operands))
     y, h, _, *kept = forward(*plain, sizes)
     for operator, arguments in [
         (recurrence, operands),
@@ -109,6 +105,17 @@ def test_the_two_passes_may_run_on_different_backends(device):
     with rnngpu.use_backend("numpy"):
         outputs = recurrence(*operands)
     assert_close(with_gradients(outputs, operands[2]), expected, 1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2)])
+def test_the_cuda_kernels_give_numpys_gradients(dtype, tolerance):
+    with cuda() as (backend, kit):
+        _, operands = lstm_and_operands(kit.device, dtype)
+        sources, found = [operands[0], *operands[1], *operands[2]], []
+        for selection in (Selection("cuda", backend, check=False), Selection("numpy")):
+            with selected(selection):
+                found.append(with_gradients(operators()[0](*operands), sources))
+    assert_close(*found, tolerance)
 
 
 def test_second_derivatives_pass_through_the_operator(device):
