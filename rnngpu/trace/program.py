@@ -88,10 +88,22 @@ class Program:
     @cached_property
     def magnifies_errors(self) -> bool:
         """Whether a sigmoid's tiny values matter, so that it must be right to its last digits."""
-        return any(node.op in ("div", "log", "sqrt") for stage in self.stages for node in stage)
+        return any(
+            node.op in ("div", "log", "sqrt") or (node.op == "rsqrt" and not _is_a_norms(node))
+            for stage in self.stages
+            for node in stage
+        )
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
+
+
+def _is_a_norms(rsqrt: Node) -> bool:
+    """Then its argument is a row's statistic plus an epsilon."""
+    return any(
+        node.op in ROW_OPS or (node.op == "load" and node.ref.name == STATISTICS)
+        for node in rsqrt.args[0].args
+    )
 
 
 def schedule(
