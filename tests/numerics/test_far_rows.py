@@ -1,0 +1,174 @@
+"""Offsets past 2³¹ and 2³² elements, in every kind of plan and every layout, without a GPU."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from rnngpu.arrays import HOST
+from rnngpu.backends.base import Layout, Matmul, PlanError, Window
+from rnngpu.backends.cuda import cublas
+from rnngpu.backends.cuda.stepwise import launcher
+from rnngpu.backends.triton.frame import Frame
+from rnngpu.checks.cases import Case
+from rnngpu.checks.parity import checks_for, forced_route, judge, run_case, run_check
+from rnngpu.timeline import MOST_ROWS
+from tests.emulator import H100, emulated
+from tests.emulator.driver import EmulatedKernel
+from tests.hardware import needs_emulator
+from tests.numerics.far import FarBackend, far_steps, far_strides, opening_rows, sparse
+from tests.triton import support as triton
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse mappings")
+
+FOUR_SMS = H100._replace(name="four SMs", multiprocessors=4)
+PERSISTENT, STEPPED = ("block", "cluster", "grid"), ("stepwise", "fused")
+# Without biases, since the stepwise plans finish their sums only at the very last step.
+FLAGGED = Case("lstm", "float16", 24, 5, 4, time="mask+resets", bias=False)
+NORMED = FLAGGED._replace(cell="gru", precision="tf32", time="full", options="layer_norm+zoneout")
+PACKED = Case("lstm", "float16", 24, 5, 4, "both", "packed")
+
+TINY = {"hidden": 8, "batch": 2, "steps": 2}
+TRITON_CHECKS = [
+    pytest.param(*check, marks=[pytest.mark.exhaustive] * check.case.batch_first)
+    for check in checks_for(
+        triton.planning_backend(),
+        [
+            FLAGGED._replace(**TINY),
+            FLAGGED._replace(**TINY, batch_first=True, direction="both"),
+            NORMED._replace(**TINY, batch_first=True),
+        ],
+    )
+]
+
+
+def layout_of(case):
+    return Layout(case.steps, case.batch, case.batch_first)
+
+
+def far_cuda(backend, case, kind, patch):
+    """Persistent kernels are given far strides, and the others a far number of steps."""
+    if case.time == "packed":
+        return FarBackend(backend)
+    launch, fields = EmulatedKernel.launch, launcher.frame_fields
+
+    def strided(kernel, stream, grid, arguments):
+        launch(
+            kernel, stream, grid, (*arguments[:2], *far_strides(layout_of(case)), *arguments[4:])
+        )
+
+    def lengthened(*given):
+        return [far_steps(layout_of(case)), *fields(*given)[1:]]
+
+    if kind in PERSISTENT:
+        patch.setattr(EmulatedKernel, "launch", strided)
+        return FarBackend(backend)
+    patch.setattr(launcher, "frame_fields", lengthened)
+    return FarBackend(backend, opening_rows)
+
+
+@needs_emulator
+@pytest.mark.parametrize("kind", PERSISTENT + STEPPED)
+@pytest.mark.parametrize(
+    "case",
+    [
+        FLAGGED,
+        FLAGGED._replace(direction="reverse"),
+        FLAGGED._replace(batch_first=True),
+        PACKED,
+    ],
+    ids=str,
+)
+def test_a_cuda_plan_reaches_the_last_token(case, kind, monkeypatch):
+    case = case._replace(training=kind != "fused")
+    with emulated(FOUR_SMS) as backend:
+        result = run_check(case, kind, far_cuda(backend, case, kind, monkeypatch))
+    assert result.failures == (), result.plans
+
+
+@needs_emulator
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", [*PERSISTENT, "stepwise"])
+def test_norms_and_step_inputs_reach_the_last_token(kind, monkeypatch):
+    case = NORMED._replace(batch_first=True)
+    with emulated(FOUR_SMS) as backend:
+        result = run_check(case, kind, far_cuda(backend, case, kind, monkeypatch))
+    assert result.failures == (), result.plans
+
+
+@needs_emulator
+def test_an_input_product_in_the_loop_reaches_the_last_token(monkeypatch):
+    case = Case("lstm", "float16", 32, 40, 3, features=16, training=False)
+    with emulated(FOUR_SMS._replace(multiprocessors=1)) as backend:
+        far = far_cuda(backend, case, "block", monkeypatch)
+        routes = [forced_route(*check, far) for check in checks_for(far, [case], every_plan=True)]
+        (route,) = (own for own in routes if own.forward.takes_input)
+        assert max(miss.share for miss in judge(case, run_case(case, route))) <= 1
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("block", "static_cast<unsigned long long>(token) * STRIDE", "token * STRIDE"),
+        ("stepwise", "const long long first = (row", "const unsigned first = (row"),
+    ],
+)
+def test_a_32_bit_offset_passes_nearby_and_fails_far_away(kind, old, new, monkeypatch):
+    case = FLAGGED._replace(batch_first=True, training=False)
+    with emulated(FOUR_SMS) as backend:
+        load = backend.driver.load
+        backend.driver.load = lambda spec: load(spec._replace(source=spec.source.replace(old, new)))
+        assert run_check(case, kind, backend).passed
+        assert not run_check(case, kind, far_cuda(backend, case, kind, monkeypatch)).passed
+
+
+@pytest.mark.parametrize("transposed", ["a", "b", "neither"])
+@pytest.mark.parametrize(
+    ("shape", "first_row", "first_column"),
+    [((4, 2**31 - 8), 0, 2**31 - 20), ((MOST_ROWS, 12), MOST_ROWS - 4, 0)],
+    ids=["wide", "tall"],
+)
+def test_a_cublas_window_reaches_past_two_to_the_32(shape, first_row, first_column, transposed):
+    array = sparse(shape, np.float16)
+    a, b, out = np.split(array[first_row:, first_column:], 3, axis=1)
+    a[:], b[:] = np.random.default_rng(0).integers(-9, 9, (2, 4, 4))
+    windows = (Window(array, first_row, 4, first_column + at, 4) for at in (0, 4, 8))
+    with emulated() as backend:
+        product = Matmul(*windows, transposed == "a", transposed == "b")
+        backend.matmul(HOST, [product], "float16", False)
+    expected = (a.T if transposed == "a" else a) @ (b.T if transposed == "b" else b)
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_cublas_gets_whole_addresses_and_refuses_a_size_that_would_wrap():
+    array = sparse((MOST_ROWS, 12), np.float16)
+    windows = (Window(array, MOST_ROWS - 4, 4, at, 4) for at in (0, 4, 8))
+    with emulated() as backend:
+        backend.matmul(HOST, [Matmul(*windows)], "float16", False)
+    (gemm,) = backend.driver.gemms
+    passed = [
+        getattr(own, "value", None) for own in cublas._c_arguments(gemm._replace(k=MOST_ROWS))
+    ]
+    assert {array[-4:, 8:].ctypes.data, MOST_ROWS} <= set(passed)
+    for size in ("m", "n", "k", "lda", "ldb", "ldc"):
+        with pytest.raises(PlanError, match="takes sizes up to"):
+            cublas._c_arguments(gemm._replace(**{size: 2**31}))
+
+
+@triton.needs_triton[0]
+@triton.needs_triton[1]
+@triton.needs_interpreter
+@pytest.mark.parametrize(("case", "kind"), TRITON_CHECKS, ids=str)
+def test_a_triton_plan_reaches_the_last_padded_token(case, kind, monkeypatch):
+    values = Frame.values
+
+    def strided(frame, job, first_step=0):
+        both = list(values(frame, job, first_step))
+        for start in (0, frame.fields):
+            both[start + 3 : start + 5] = far_strides(job.layout)
+        return tuple(both)
+
+    monkeypatch.setattr(Frame, "values", strided)
+    result = run_check(case, kind, FarBackend(triton.backend()))
+    assert result.failures == (), result.plans
