@@ -20,11 +20,13 @@ _ROUNDING = {
 # A gradient passes about sixteen roundings, counting those that the recurrence carries along, and
 # independent errors add as squares.
 _UNITS = 4
+_FORWARD_UNITS = 3  # an output or a state passes about nine
 # A layer norm adds four: its saved operand enters the gradient twice and the gain's gradient once,
 # and the gradient is stored on both sides of it.
 _ROUNDINGS_A_NORM = 4
 _ACTIVATION_UNITS = 8  # approximate exponentials and reciprocals, in units of the sums' rounding
 _WORST_OVER_TYPICAL = 4  # the tail of the errors, among millions of elements
+_REMEMBERING = ("growth", "saturated", "long_memory")  # their states are long sums too
 _OUTLIER = 4  # times a typically large element
 
 
@@ -33,12 +35,19 @@ class Miss(NamedTuple):
     description: str
 
 
-def tolerance_for(case: Case) -> float:
-    """The relative error allowed in a result's norm."""
+def is_per_sequence(result: str) -> bool:
+    """The other results are the parameters' gradients, which sum over all tokens."""
+    return result in ("y", "d_x") or result.startswith(("final", "d_initial"))
+
+
+def tolerance_for(case: Case, result: str = "d_weight_hh") -> float:
+    """The relative error allowed in a result's norm. The default has the most."""
     sum_rounding = _ROUNDING["float64" if case.dtype == "float64" else "float32"]
-    terms = max(4 * case.hidden, case.steps * case.batch)
+    sums_tokens = not is_per_sequence(result) or case.stress in _REMEMBERING
+    terms = max(4 * case.hidden, case.steps * case.batch * sums_tokens)
     unit = _ROUNDING[case.precision] + sum_rounding * (_ACTIVATION_UNITS + terms**0.5)
-    units = (_UNITS**2 + _ROUNDINGS_A_NORM * case.norms) ** 0.5
+    plain = _UNITS if result.startswith("d_") else _FORWARD_UNITS
+    units = (plain**2 + _ROUNDINGS_A_NORM * case.norms) ** 0.5
     if case.stress == "saturated":  # a state that is kept whole adds up its errors as they come
         units *= case.steps**0.5
     # Where nothing contracts or cancels, each step's error stays for good.

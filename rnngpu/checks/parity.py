@@ -92,8 +92,10 @@ def verdict(
 
 def judge(case: Case, results: dict[str, HostArray]) -> list[Miss]:
     sample, expected = solved(case)
-    tolerance = tolerance_for(case)
-    misses = [compare(name, results[name], value, tolerance) for name, value in expected.items()]
+    misses = [
+        compare(name, results[name], value, tolerance_for(case, name))
+        for name, value in expected.items()
+    ]
     zeros = {"y": ~sample.defined, "d_x": ~sample.live}
     return misses + [
         Miss(np.inf, f"{name} is not exactly zero at the skipped steps")

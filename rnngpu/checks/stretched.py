@@ -16,7 +16,7 @@ import numpy as np
 from rnngpu.arrays import Array, Kit
 from rnngpu.backends.base import Backend, Layout
 from rnngpu.checks.cases import PERIODS, Case
-from rnngpu.checks.comparison import Miss, compare, tolerance_for
+from rnngpu.checks.comparison import Miss, compare, is_per_sequence, tolerance_for
 from rnngpu.checks.parity import Check, Result, poisoned, run_passes, verdict
 from rnngpu.checks.reference import Floats
 from rnngpu.checks.samples import solved
@@ -57,8 +57,8 @@ def judge_stretched(run: Stretched, route: Route, kit: Kit) -> list[Miss]:
     with kit.current():
         results = _results(run, route, kit)
         for name, expected in solved(run.small)[1].items():
-            tolerance = tolerance_for(run.small)
-            if name not in ("y", "d_x") and not name.startswith(("final", "d_initial")):
+            tolerance = tolerance_for(run.small, name)
+            if not is_per_sequence(name):
                 got = kit.to_host(results[name]).astype(np.float64)
                 misses.append(compare(name, got, min(run.copies, 2) * expected, tolerance))
                 continue

@@ -1,6 +1,6 @@
 """The part `numbers`: the error study as tasks for workers, and its table.
 
-`python -m rnngpu.qualify.errors` prints the table of a saved report, or measures without a GPU.
+`python -m rnngpu.qualify.errors` prints the table of a saved report, or measures any backend.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from rnngpu.arrays import NumpyKit
+from rnngpu.backends.base import BackendUnavailable
 from rnngpu.bench.command import positive
 from rnngpu.bench.survey import Record
 from rnngpu.bench.target import Target
@@ -87,14 +88,18 @@ def _study(layer: Check, target: Target, most_steps: int | None) -> list[tuple[R
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m rnngpu.qualify.errors", description=__doc__)
-    parser.add_argument("source", help="a qualification's file, `cpu`, or `emulator`")
+    targets = [target.value for target in Target]
+    parser.add_argument("source", help=f"a qualification's file, or any of {', '.join(targets)}")
     parser.add_argument("--matching", default="", metavar="WORD", help="a plan, cell or precision")
     parser.add_argument("--steps", type=positive, metavar="N", help="cut longer sequences to N")
     options = parser.parse_args(arguments)
     source = options.source
-    if source in ("cpu", "emulator"):
+    if source in targets:
         tally = Tally()
-        tasks = list(error_tasks(Target(source), tally, options.matching, options.steps))
+        try:
+            tasks = list(error_tasks(Target(source), tally, options.matching, options.steps))
+        except BackendUnavailable as error:
+            parser.error(str(error))
         if not tasks:
             parser.error(f"no layer has {options.matching!r} in its name")
         run_tasks(tasks, usable_cores())

@@ -10,6 +10,7 @@ import rnngpu.nn
 from rnngpu.arrays import HOST
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.checks.cases import Case
+from rnngpu.checks.comparison import is_per_sequence
 from rnngpu.checks.parity import checks_for, forced_route, run_sample
 from rnngpu.checks.samples import draw_sample
 from rnngpu.selection import Selection, selected
@@ -18,7 +19,7 @@ from tests.hardware import CPU_KIT, HAS_GPU, cuda
 from tests.triton import support as triton
 
 EIGHT_SMS = H100._replace(name="eight SMs", multiprocessors=8)  # so that sequences share tiles
-BATCH = 40 if not HAS_GPU else 600
+BATCH = 600 if HAS_GPU else 40
 CASES = (
     Case("lstm", "tf32", 24, BATCH, 3, time="resets"),
     Case("gru", "float16", 21, BATCH, 3, "both", options="layer_norm"),
@@ -27,7 +28,7 @@ CASES = (
     Case("gru_reset_before", "float32", 19, BATCH, 3, time="mask", batch_first=True),
     Case("rnn_relu", "tf32", 19, BATCH, 3),
 )
-QUICK = {"numpy": len(CASES), "cuda": 3, "triton": 0}  # how many cases always run
+QUICK = {"numpy": len(CASES), "cuda": len(CASES), "triton": 0}  # how many cases always run
 SPOILT_INPUT, SPOILT_STATE, SPOILT_GRADIENT = 0, 3, 6
 
 
@@ -86,7 +87,7 @@ def test_nan_and_infinity_stay_in_their_own_sequences(name, check):
     assert np.isnan(spoilt["d_weight_ih[0]"]).any()  # which is how a loss scaler finds out
     for key, expected in clean.items():
         assert np.isfinite(expected).all()
-        if key in ("y", "d_x") or key.startswith(("final", "d_initial")):
+        if is_per_sequence(key):
             touched = [SPOILT_INPUT, SPOILT_STATE, *[SPOILT_GRADIENT] * key.startswith("d_")]
             got, expected = (np.delete(own, touched, 1) for own in (spoilt[key], expected))
             np.testing.assert_array_equal(bits(got), bits(expected), key)
