@@ -10,8 +10,8 @@ from rnngpu.checks.parity import checks_for, forced_route
 from rnngpu.checks.samples import solved
 from rnngpu.checks.stretched import Stretched, run_stretched
 from rnngpu.qualify.large import GATED, LONG, NARROW, NEEDED_BYTES, WIDE
-from tests.emulator import emulated
-from tests.hardware import cuda, needs_gpu
+from tests.emulator import H100, emulated
+from tests.hardware import cuda, needs_emulator, needs_gpu
 
 SMALL = Stretched(Case("lstm", hidden=8, direction="both"), periods=8, copies=4)
 
@@ -72,6 +72,14 @@ def test_the_qualified_runs_are_as_long_and_large_as_claimed_and_fit_their_memor
 def test_numpy_trains_over_a_million_steps():
     run = LONG._replace(layer=Case("lstm", hidden=8))
     assert run_stretched(run, "loop", NUMPY, HOST).failures == ()
+
+
+@needs_emulator
+@pytest.mark.exhaustive
+def test_the_emulated_persistent_loop_trains_over_a_million_steps():
+    run = LONG._replace(layer=Case("lstm", "tf32", 8))
+    with emulated(H100._replace(multiprocessors=1)) as backend:
+        assert run_stretched(run, "block", backend, HOST).failures == ()
 
 
 @needs_gpu
