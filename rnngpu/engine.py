@@ -20,6 +20,8 @@ from rnngpu.trace.passes import Passes
 from rnngpu.trace.program import Program
 
 Parameters = Sequence[Mapping[str, Array]]  # one mapping for each direction
+# The gradients that are needed: `THE_INPUT`, a parameter's name, or one direction and a name.
+Wanted = Collection[str | tuple[int, str]]
 
 THE_INPUT = "the input"  # beside the parameters' names, none of which holds a space
 NO_INPUTS: Mapping[str, Array] = MappingProxyType({})
@@ -93,12 +95,10 @@ def backward(
     saved: Mapping[str, Array],
     d_y: Array | None,
     d_final: Sequence[Array | None],
-    wanted: Collection[str],
+    wanted: Wanted,
 ) -> Gradients:
-    """`wanted` names the parameters whose gradients are needed, and maybe `THE_INPUT`."""
     assert route.backward is not None
     passes, program, dtype = route.passes, route.passes.backward, route.dtype
-    matrices = [name for name, own in parameters[0].items() if name in wanted and own.ndim > 1]
     parameters = _placed(route, kit, parameters)
     if not passes.has_plain_states:
         inputs = {name: saved[f"sequence {name}"] for name in passes.sequence_inputs}
@@ -113,28 +113,44 @@ def backward(
 
     x = saved[INPUT]
     d_x = kit.empty(tuple(x.shape), dtype) if THE_INPUT in wanted else None
-    for name, pieces in passes.assemblies.items():
-        matrices += [name] * any(piece.name in wanted for piece in pieces)
     d_parameters = [
-        {
-            name: (kit.zeros if name in passes.accumulated else kit.empty)(own[name].shape, dtype)
-            for name in matrices
-        }
-        for own in parameters
+        _blank_gradients(route, kit, own, direction, wanted)
+        for direction, own in enumerate(parameters)
     ]
     products = _gradient_products(passes, parameters, buffers, d_parameters, d_x, timeline.apart)
     route.backend.matmul(kit, products, dtype, route.tf32)
     for own in d_parameters if passes.assemblies else ():
         take_apart(passes, kit, own)
-    vectors = [item for item in passes.vector_gradients.items() if item[0] in wanted]
-    if vectors and job.sums is not None:
-        sums = job.sums if timeline.layout.batch == 1 else job.sums.sum(1)
-        totals = kit.dense(sums, dtype).ravel()
-        for direction, own in enumerate(d_parameters):
-            first = direction * program.sums_width
-            for name, columns in vectors:
+    totals = None
+    for direction, own in enumerate(d_parameters):
+        first = direction * program.sums_width
+        for name, columns in passes.vector_gradients.items():
+            if job.sums is not None and (name in wanted or (direction, name) in wanted):
+                if totals is None:
+                    sums = job.sums if timeline.layout.batch == 1 else job.sums.sum(1)
+                    totals = kit.dense(sums, dtype).ravel()
                 own[name] = totals[first + columns.start : first + columns.stop]
     return Gradients(d_parameters, d_x, _final_states(passes, job))
+
+
+def _blank_gradients(
+    route: Route, kit: Kit, parameters: Mapping[str, Array], direction: int, wanted: Wanted
+) -> dict[str, Array]:
+    """For one direction's wanted matrices, and the assembled ones that they are part of."""
+    passes = route.passes
+    names = [
+        name
+        for name in parameters
+        if (name in wanted or (direction, name) in wanted) and name not in passes.vector_gradients
+    ]
+    for name, pieces in passes.assemblies.items():
+        names += [name] * any(piece.name in names for piece in pieces)
+    return {
+        name: (kit.zeros if name in passes.accumulated else kit.empty)(
+            parameters[name].shape, route.dtype
+        )
+        for name in names
+    }
 
 
 def _input_products(parameters: Parameters, x: Array, out: Array, apart: bool) -> list[Matmul]:

@@ -5,13 +5,13 @@ Arguments are already validated, the batch is not empty, and the kit's device is
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rnngpu import engine
 from rnngpu.arrays import HOST, Array, Kit
 from rnngpu.dispatch import Request, route_for
-from rnngpu.engine import NO_INPUTS, Gradients, Outputs, Parameters, Route
+from rnngpu.engine import NO_INPUTS, Gradients, Outputs, Parameters, Route, Wanted
 from rnngpu.timeline import Timeline, moved_timeline
 from rnngpu.trace.cell import Cell
 from rnngpu.trace.step import Form
@@ -83,9 +83,8 @@ class Call(NamedTuple):
         saved: Mapping[str, Array],
         d_y: Array | None,
         d_final: Sequence[Array | None],
-        wanted: Collection[str],
+        wanted: Wanted,
     ) -> Gradients:
-        """`wanted` names the parameters whose gradients are needed, and maybe `THE_INPUT`."""
         route, kit, timeline, dtype = self
         if not route.backend.on_host:
             return engine.backward(route, kit, timeline, parameters, saved, d_y, d_final, wanted)

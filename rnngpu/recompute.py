@@ -5,7 +5,7 @@ Each direction counts chunks from its own start, so both still share every launc
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from rnngpu.arrays import Array, Kit
 from rnngpu.backends.base import Layout
 from rnngpu.dispatch import Request, route_for
 from rnngpu.dtypes import wide_dtype
-from rnngpu.engine import NO_INPUTS, THE_INPUT, Gradients, Outputs, Parameters, Route
+from rnngpu.engine import NO_INPUTS, THE_INPUT, Gradients, Outputs, Parameters, Route, Wanted
 from rnngpu.layer import Call
 from rnngpu.timeline import Timeline
 from rnngpu.trace.cell import state_widths
@@ -34,8 +34,10 @@ def check_recompute(recompute: Any) -> None:
         raise ValueError(f"recompute is {recompute}, but cannot be negative")
 
 
-def prepare(request: Request, kit: Kit, timeline: Timeline, recompute: int) -> Call | ChunkedCall:
+def prepare(request: Request, kit: Kit, timeline: Timeline, recompute: int) -> Routed:
     """`recompute` is the steps in a chunk, True for the usual number of chunks, or 0 for none."""
+    if not recompute:
+        return Call(route_for(request, kit), kit, timeline, request.dtype)
     steps = timeline.layout.steps
     chunk = -(-steps // USUAL_CHUNKS) if recompute is True else int(recompute)
     if not (request.training and 0 < chunk < steps):
@@ -89,7 +91,7 @@ class ChunkedCall(NamedTuple):
         saved: Mapping[str, Array],
         d_y: Array | None,
         d_final: Sequence[Array | None],
-        wanted: Collection[str],
+        wanted: Wanted,
     ) -> Gradients:
         kit, wide = self.kit, wide_dtype(self.dtype)
         d_x = kit.zeros(saved[INPUT].shape, self.dtype) if THE_INPUT in wanted else None
@@ -130,6 +132,9 @@ class ChunkedCall(NamedTuple):
     def _starts(self, saved: Mapping[str, Array], index: int) -> list[Array]:
         edges = pairwise(accumulate(self.state_widths, initial=0))
         return [saved[_STARTS][index, :, :, first:end] for first, end in edges]
+
+
+Routed = Call | ChunkedCall
 
 
 class _Chunk:

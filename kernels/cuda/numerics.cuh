@@ -31,7 +31,7 @@ DEVICE Real relu(Real x) {
 struct FloatMath {
     static constexpr float LOG2_E = 1.4426950408889634f;
 
-    static DEVICE float divide(float a, float b) { return a * reciprocal_approx(b); }
+    static DEVICE float divide(float a, float b) { return divide_approx(a, b); }
     static DEVICE float exp(float x) { return exp2_approx(LOG2_E * x); }
     static DEVICE float log(float x) { return log_exact(x); }
     static DEVICE float sqrt(float x) { return sqrt_approx(x); }
@@ -51,7 +51,7 @@ struct FloatMath {
 
     // log(1 + z) is 2 atanh(s) for s = z / (2 + z). Here s is at most 1/3, so seven terms will do.
     static DEVICE float softplus(float x) {
-        const float z = exp(x < 0.0f ? x : -x), s = divide(z, 2.0f + z);
+        const float z = exp(x < 0.0f ? x : -x), s = z * reciprocal_approx(2.0f + z);
         float series = 2.0f / 13;
 #pragma unroll
         for (int power = 11; power > 0; power -= 2) series = series * (s * s) + 2.0f / power;

@@ -59,6 +59,13 @@ DEVICE float reciprocal_approx(float x) {
     return y;
 }
 
+// Unlike a product with the reciprocal, this takes divisors of any size.
+DEVICE float divide_approx(float a, float b) {
+    float y;
+    asm("div.full.ftz.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+}
+
 // The relative error is up to 2^-11. Needs sm_75.
 DEVICE float tanh_approx(float x) {
     float y;

@@ -26,6 +26,7 @@ KERNEL(PROBE_THREADS) void probe_floats(GRID_CONSTANT Probe probe) {
         output[8 * count] = bits_of(sqrt_approx(x));
         output[9 * count] = bits_of(rsqrt_approx(x));
         output[10 * count] = bits_of(log_exact(x));
+        output[11 * count] = bits_of(divide_approx(1e20f, x));
 #if __CUDA_ARCH__ >= 800
         const float next = float_of(probe.input[(i + 1) % count]);
         output[5 * count] = pack_halves(x, next);

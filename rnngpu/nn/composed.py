@@ -84,12 +84,12 @@ def run_composed(
     all_states: bool = False,
     tf32_switch: str = "rnn",
     dropout: float = 0.0,
+    recompute: int = False,
 ) -> list[Tensor]:
     """As `run_stack`, and with the same draws from the generator."""
     x, initial, weights, dtype, inputs, lengths, mask, resets, packed = arguments
-    layer = _described(
-        name, stack.hidden, tuple(stack.absent), reverse, batch_first, all_states, tf32_switch
-    )
+    switches = batch_first, all_states, tf32_switch, _fixed(recompute)
+    layer = _described(name, stack.hidden, tuple(stack.absent), reverse, *switches)
     directions, count = stack.directions, len(weights) // stack.layers
     batch = packed.batch if packed is not None else x.shape[0 if batch_first else 1]
     wide = torch.float64 if dtype is torch.float64 else torch.float32
@@ -131,8 +131,12 @@ def run_composed(
 
 
 def _fixed(setting: Any) -> Any:
-    """Dynamo may have made a symbol of a rate."""
-    if not (is_dynamo_compiling() and isinstance(setting, float)):
+    """Dynamo may have made a symbol of a number."""
+    if not (
+        is_dynamo_compiling()
+        and isinstance(setting, (float, int))
+        and not isinstance(setting, bool)
+    ):
         return setting
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -167,6 +171,7 @@ def _described(
     batch_first: bool,
     all_states: bool,
     tf32_switch: str,
+    recompute: int,
 ) -> str:
     return described(
         name,
@@ -176,4 +181,5 @@ def _described(
         batch_first=batch_first,
         all_states=all_states,
         tf32_switch=tf32_switch,
+        **({"recompute": recompute} if recompute else {}),
     )

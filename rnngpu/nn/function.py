@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import compress, cycle
+from functools import lru_cache, partial
+from itertools import compress, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rnngpu.engine import NO_INPUTS, THE_INPUT
-from rnngpu.layer import Call
+from rnngpu.engine import NO_INPUTS, THE_INPUT, Wanted
 from rnngpu.nn.derivatives import Slow, Tensors, densified, slow_gradients, with_graph
 from rnngpu.nn.interpreter import interpret
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES
 from rnngpu.nn.modes import are_plain
+from rnngpu.recompute import Routed
 from rnngpu.trace.input_product import INPUT
 from rnngpu.trace.step import Form
 
@@ -26,7 +26,7 @@ _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 class Site(NamedTuple):
     """What a layer's call needs besides its tensors: `x`, the states, and then the weights."""
 
-    call: Call
+    call: Routed
     names: tuple[str, ...]  # of one direction's weights
     states: int
     state_axes: tuple[int, ...]  # the caller's shape for (directions, batch)
@@ -159,7 +159,9 @@ def _interpreted(
     return [y.reshape(*x.shape[:-1], -1), *(own.reshape(*site.state_axes, -1) for own in final)]
 
 
-def _autocast(call: Call, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+def _autocast(
+    call: Routed, x: Tensor, weights: Sequence[Tensor]
+) -> tuple[Tensor, Sequence[Tensor]]:
     """Once for both passes, and before any backend widens them again."""
     dtype = DTYPES[call.dtype]
     if weights[0].dtype is not dtype:
@@ -186,6 +188,12 @@ def _forward(
     return (y, *(final if has_three_axes else _in_callers_axes(site, final))), saved
 
 
+@lru_cache(maxsize=256)
+def wanted_gradients(names: tuple[str, ...], of_x: bool, of_weights: tuple[bool, ...]) -> Wanted:
+    places = product(range(len(of_weights) // len(names)), names)
+    return frozenset([*compress(places, of_weights), *[THE_INPUT] * of_x])
+
+
 def _backward(
     ctx: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
@@ -196,9 +204,7 @@ def _backward(
         _check_flags(call, flag_versions)
     needed = ctx.needs_input_grad
     needed_states, needed_weights = needed[2 : 2 + states], needed[2 + states :]
-    wanted = set(compress(cycle(names), needed_weights))
-    if needed[1]:
-        wanted.add(THE_INPUT)
+    wanted = wanted_gradients(names, needed[1], needed_weights)
     d_y, *d_final = incoming
     d_weights, d_x, d_initial = call.backward(
         _by_direction(site, saved[len(buffer_names) : len(buffer_names) + len(needed_weights)]),
@@ -223,7 +229,7 @@ def _backward(
     ]
 
 
-def _check_flags(call: Call, versions: list[int]) -> None:
+def _check_flags(call: Routed, versions: list[int]) -> None:
     if _flag_versions(call) != versions:
         raise RuntimeError(
             "mask or resets has been modified by an inplace operation since the layer's call, "
@@ -231,7 +237,7 @@ def _check_flags(call: Call, versions: list[int]) -> None:
         )
 
 
-def _flag_versions(call: Call) -> list[int]:
+def _flag_versions(call: Routed) -> list[int]:
     """Flags may be the caller's own tensors. Autograd would not watch them under a hook."""
     flags = call.timeline.flags
     return [flag._version for own in flags for flag in own.values()] if flags[0] else []

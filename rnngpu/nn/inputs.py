@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnngpu.dtypes import wide_dtype
-from rnngpu.layer import Call
 from rnngpu.nn.modes import has_tangent
+from rnngpu.recompute import Routed
 from rnngpu.signature import Signature, check_input_names, check_input_shape
 from rnngpu.trace.cell import Cell, Input
 
@@ -51,7 +51,7 @@ def checked_inputs(
 
 
 def spread_inputs(
-    declared: Mapping[str, Input], inputs: Mapping[str, Tensor], call: Call
+    declared: Mapping[str, Input], inputs: Mapping[str, Tensor], call: Routed
 ) -> dict[str, Tensor]:
     """Copies, one for each direction, which the caller's later edits cannot reach."""
     spread = {}
@@ -64,7 +64,7 @@ def spread_inputs(
     return spread
 
 
-def drawn_masks(masks: Mapping[str, Input], call: Call) -> dict[str, Tensor]:
+def drawn_masks(masks: Mapping[str, Input], call: Routed) -> dict[str, Tensor]:
     """For one layer, from torch's generator for the device."""
     return {
         name: _blank(own, call).bernoulli_(1 - float(own.mask.p))
@@ -73,7 +73,7 @@ def drawn_masks(masks: Mapping[str, Input], call: Call) -> dict[str, Tensor]:
     }
 
 
-def _blank(declared: Input, call: Call) -> Tensor:
+def _blank(declared: Input, call: Routed) -> Tensor:
     layout, directions = call.timeline.layout, len(call.timeline.reverse)
     blank: Tensor = (
         call.kit.empty((layout.rows, directions * declared.width), call.dtype)

@@ -13,6 +13,7 @@ from rnngpu.nn.composed import built_in_name
 from rnngpu.nn.sequence import SequenceModule, check_reverse
 from rnngpu.nn.stack import Options, variant_of
 from rnngpu.nn.starts import add_parameters, initialise, names_by_direction
+from rnngpu.recompute import check_recompute
 from rnngpu.trace.cell import Cell, check_probability
 
 _RATES = ("recurrent_dropout", "zoneout")
@@ -30,14 +31,16 @@ class Layer(SequenceModule, torch.nn.RNNBase):
         layer_norm: bool = False,
         recurrent_dropout: float = 0.0,
         zoneout: float = 0.0,
+        recompute: int = False,
         **kwargs: Any,
     ) -> None:
         cells.rnn.variant(
             layer_norm=layer_norm, recurrent_dropout=recurrent_dropout, zoneout=zoneout
         )
+        check_recompute(recompute)
         super().__init__(*args, **kwargs)
         check_reverse(reverse, self.bidirectional)
-        self.reverse, self.layer_norm = reverse, layer_norm
+        self.reverse, self.layer_norm, self.recompute = reverse, layer_norm, recompute
         self.recurrent_dropout, self.zoneout = float(recurrent_dropout), float(zoneout)
         if layer_norm:
             self._options += (("layer_norm", True),)
@@ -60,6 +63,7 @@ class Layer(SequenceModule, torch.nn.RNNBase):
 
     def extra_repr(self) -> str:
         options = "".join(f", {option}" for option in self._options_beyond_stock())
+        options += f", recompute={self._recompute}" if self._recompute else ""
         return super().extra_repr() + options
 
     def _add_parameters(self) -> None:

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     batch_first: bool = False
     all_states: bool = False
     tf32_switch: str = "rnn"
+    recompute: int = False
 
     @property
     def signature(self) -> Signature:

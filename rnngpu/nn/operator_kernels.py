@@ -2,7 +2,7 @@
 
 A graph fixes the sizes of the buffers that the forward pass keeps, and may come from a cache that
 another release filled. If they are not today's sizes, nothing is kept and the backward pass begins
-with the forward one.
+with the forward one. So it does under `recompute`.
 """
 
 from __future__ import annotations
@@ -16,12 +16,14 @@ from torch import Tensor
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.dispatch import candidates
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
-from rnngpu.engine import THE_INPUT
-from rnngpu.layer import Call, request_for
+from rnngpu.engine import Outputs
+from rnngpu.layer import request_for
 from rnngpu.nn import arguments
+from rnngpu.nn.function import wanted_gradients
 from rnngpu.nn.kit import DTYPES, TorchKit, torch_kit
 from rnngpu.nn.modes import allows_tf32
 from rnngpu.nn.operands import Operands
+from rnngpu.recompute import Routed, prepare
 from rnngpu.timeline import padded_timeline
 from rnngpu.trace.input_product import INPUT
 from rnngpu.trace.passes import build_passes
@@ -30,6 +32,8 @@ from rnngpu.trace.step import Form
 
 def kept_bytes(operands: Operands) -> list[int]:
     """Of one token, in each buffer that the forward pass keeps."""
+    if operands.settings.recompute:
+        return []
     directions, kept = len(operands.settings.reverse), _kept(operands.form, operands.dtype)
     return [directions * width * ITEM_BYTES[dtype] for width, dtype in kept.values()]
 
@@ -45,11 +49,9 @@ def forward(operands: Operands, sizes: Sequence[int] | None = None) -> list[Tens
     x, kit = operands.input, torch_kit(operands.input.device)
     if not operands.layout.batch:
         return [*operands.blank_results(), *blank_buffers(operands, sizes or ())]
-    keeps = sizes is not None and [*sizes] == kept_bytes(operands)
+    keeps = bool(sizes) and [*(sizes or ())] == kept_bytes(operands)
     with kit.current():
-        y, final, saved = _call(operands, kit, keeps).forward(
-            operands.parameters, x.flatten(0, 1), operands.initial, operands.named_inputs()
-        )
+        y, final, saved = _run(operands, _call(operands, kit, keeps))
         results = [y.resize_(*x.shape[:2], y.shape[1]), *final]
         if not keeps:
             return [*results, *blank_buffers(operands, sizes or ())]
@@ -71,21 +73,22 @@ def backward(
         return [blank.zero_() for blank in operands.blank_gradients(needed)]
     _check_incoming(operands, incoming)
     sizes, names = kept_bytes(operands), operands.settings.weight_names
-    if [(own.shape, own.device) for own in buffers] != [
+    if sizes and [(own.shape, own.device) for own in buffers] != [
         ((*x.shape[:2], n), x.device) for n in sizes
     ]:
         buffers = forward(operands, sizes)[len(incoming) :]
     first = 1 + len(operands.states)
-    wanted = {names[index % len(names)] for index, need in enumerate(needed[first:]) if need}
+    wanted = wanted_gradients(tuple(names), needed[0], tuple(needed[first:]))
     d_y, *d_final = incoming
     with kit.current():
         call = _call(operands, kit, True)
+        saved = _saved(operands, call, buffers) if sizes else _run(operands, call).saved
         d_weights, d_x, d_initial = call.backward(
             operands.parameters,
-            _saved(operands, call, buffers),
+            saved,
             None if d_y is None else d_y.flatten(0, 1),
             d_final,
-            wanted | {THE_INPUT} if needed[0] else wanted,
+            wanted,
         )
     gradients = [None if d_x is None else d_x.view(x.shape), *d_initial[: first - 1]]
     gradients += [own.get(name) for own in d_weights for name in names]
@@ -109,7 +112,12 @@ def _kept(form: Form, dtype: str) -> dict[str, tuple[int, str]]:
     }
 
 
-def _call(operands: Operands, kit: TorchKit, training: bool) -> Call:
+def _run(operands: Operands, call: Routed) -> Outputs:
+    rows = operands.input.flatten(0, 1)
+    return call.forward(operands.parameters, rows, operands.initial, operands.named_inputs())
+
+
+def _call(operands: Operands, kit: TorchKit, training: bool) -> Routed:
     x, lengths, own = operands.input, operands.lengths, operands.settings
     layout = arguments.full_timeline(x.shape, own.batch_first, own.reverse)[0].layout
     if lengths is not None:
@@ -122,14 +130,14 @@ def _call(operands: Operands, kit: TorchKit, training: bool) -> Call:
     layer = own.cell, x.shape[2], own.hidden_size, frozenset(own.absent)
     tf32 = allows_tf32(x.dtype, own.tf32_switch)
     request = request_for(*layer, timeline, operands.dtype, tf32, training, own.all_states)
-    call = Call.prepare(request, kit, timeline)
+    call = prepare(request, kit, timeline, own.recompute)
     if not call.route.backend.on_host:
         return call
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "this layer runs on NumPy, which a CUDA graph cannot hold; rnngpu.explain says why"
         )
-    if not training or call.route.dtype == call.dtype:
+    if not training or own.recompute or call.route.dtype == call.dtype:
         return call
     # NumPy widens a 16-bit call, and would then keep other values than a GPU's pass expects.
     passes, problem = build_passes(request.form, call.dtype), candidates(NUMPY, request).problems[0]
@@ -139,7 +147,7 @@ def _call(operands: Operands, kit: TorchKit, training: bool) -> Call:
     return call._replace(route=route)
 
 
-def _saved(operands: Operands, call: Call, buffers: Sequence[Tensor]) -> dict[str, Tensor]:
+def _saved(operands: Operands, call: Routed, buffers: Sequence[Tensor]) -> dict[str, Tensor]:
     """As the engine's forward pass leaves them."""
     kit, passes, inputs = call.kit, call.route.passes, operands.named_inputs()
     rows, flags = kit.dense(operands.input.flatten(0, 1), call.dtype), call.timeline.flags[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from rnngpu.nn.naming import name_of
 from rnngpu.nn.sequence import SequenceModule, check_reverse
 from rnngpu.nn.starts import add_parameters, initialise, names_by_direction
+from rnngpu.recompute import check_recompute
 from rnngpu.signature import check_cell
 from rnngpu.trace.cell import Cell, check_probability, checked_count
 
@@ -20,6 +21,7 @@ _DEFAULTS = {
     "dropout": 0.0,
     "bidirectional": False,
     "reverse": False,
+    "recompute": False,
 }
 
 
@@ -45,6 +47,7 @@ class Recurrent(SequenceModule):
         bidirectional: bool = False,
         *,
         reverse: bool = False,
+        recompute: int = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
@@ -56,12 +59,13 @@ class Recurrent(SequenceModule):
                 raise TypeError(f"{name} must be a bool, got {type(switch).__name__}")
         check_reverse(reverse, bidirectional)
         check_probability("dropout", dropout)
+        check_recompute(recompute)
         self.input_size = checked_count("input_size", input_size, 1)
         self.hidden_size = checked_count("hidden_size", hidden_size, 1)
         self.cell = cell
         self.num_layers = checked_count("num_layers", num_layers, 1)
         self.bias, self.batch_first, self.dropout = bias, batch_first, float(dropout)
-        self.bidirectional, self.reverse = bidirectional, reverse
+        self.bidirectional, self.reverse, self.recompute = bidirectional, reverse, recompute
         if dropout and num_layers == 1:
             message = f"dropout={dropout} acts between layers, so it does nothing with num_layers=1"
             warnings.warn(message, stacklevel=2)

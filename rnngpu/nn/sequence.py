@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any, NoReturn
 
 import torch
@@ -33,6 +34,7 @@ from rnngpu.nn.stack import (
     run_stack,
     stack_of,
 )
+from rnngpu.recompute import check_recompute
 from rnngpu.timeline import check_rows, packed_timeline, padded_timeline
 from rnngpu.trace.cell import OPTIONAL_BIASES, Cell
 
@@ -55,6 +57,13 @@ class SequenceModule(torch.nn.Module):
     # Options have their defaults on the class, so that a stock module can change class in place.
     reverse: bool = False
     _has_bare_state = True  # a lone state is not in a tuple
+    _recompute: int = False  # not read from `recompute`, which a subclass may have for another use
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "recompute" and isinstance(value, Integral):
+            check_recompute(value)
+            self._recompute = value is True or int(value)
+        super().__setattr__(name, value)
 
     def forward(
         self,
@@ -88,7 +97,7 @@ class SequenceModule(torch.nn.Module):
         if is_watched():
             return self._composed(input, hx, lengths, mask, resets, inputs, all_states)
         prepared = self._prepare(input, hx, lengths, mask, resets, inputs, all_states)
-        y, *final = run_stack(prepared, self.dropout if self.training else 0.0)
+        y, *final = run_stack(prepared, self.dropout if self.training else 0.0, self._recompute)
         return self._returned(input, y, final, prepared.initial, all_states)
 
     def _returned(
@@ -244,7 +253,15 @@ class SequenceModule(torch.nn.Module):
         checked = Arguments(x, states, weights, dtype, given, lengths, mask, resets, packed)
         dropout = self.dropout if self.training else 0.0
         y, *final = run_composed(
-            name, stack, checked, reverse, layout.batch_first, all_states, "rnn", dropout
+            name,
+            stack,
+            checked,
+            reverse,
+            layout.batch_first,
+            all_states,
+            "rnn",
+            dropout,
+            self._recompute,
         )
         if is_flat if all_states else not batched:
             final = [state.squeeze(-2) for state in final]

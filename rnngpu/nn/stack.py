@@ -12,11 +12,12 @@ from torch import Tensor
 from rnngpu.dispatch import Request
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
 from rnngpu.engine import NO_INPUTS
-from rnngpu.layer import Call, request_for
+from rnngpu.layer import request_for
 from rnngpu.nn.function import Site, infer, record
 from rnngpu.nn.inputs import drawn_masks, spread_inputs
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES, TorchKit
 from rnngpu.nn.modes import allows_tf32, autocast_dtype, is_castable
+from rnngpu.recompute import prepare
 from rnngpu.signature import Signature, signature_of
 from rnngpu.timeline import Timeline
 from rnngpu.trace.cell import Cell, gate_count
@@ -136,14 +137,14 @@ def request_of(
     return request_for(*layer, timeline, DTYPE_NAMES[dtype], tf32, training, all_states)
 
 
-def run_stack(prepared: Prepared, dropout: float = 0.0) -> Sequence[Tensor]:
+def run_stack(prepared: Prepared, dropout: float = 0.0, recompute: int = 0) -> Sequence[Tensor]:
     """The output, and then the wide final states or, on request, the states at every step."""
     stack, kit, timeline, request, x, initial, weights, state_axes, inputs = prepared
     if not request.batch or x.is_meta:
         return _without_values(prepared)
     run, all_states = record if request.training else infer, request.form.all_states
     with kit.current():
-        call = Call.prepare(request, kit, timeline)
+        call = prepare(request, kit, timeline, recompute)
         if inputs:
             inputs = spread_inputs(stack.signature.given, inputs, call)
         site = Site(call, stack.names, len(initial), state_axes, inputs, request.form)
@@ -155,7 +156,7 @@ def run_stack(prepared: Prepared, dropout: float = 0.0) -> Sequence[Tensor]:
         finals = []
         for layer, *states in zip(range(stack.layers), *by_layer, strict=True):
             if layer == 1:
-                site = site._replace(call=Call.prepare(prepared.upper_request, kit, timeline))
+                site = site._replace(call=prepare(prepared.upper_request, kit, timeline, recompute))
             if layer and dropout:
                 x = torch.dropout(x, dropout, True)
             if stack.draws:

@@ -27,6 +27,8 @@ def call_step(
         hint = f"; the cell is declared with states={len(state)}" * miscounted
         message = f"{_place(trace, error)}in the cell {cell.name}: {error}{hint}"
         raise type(error)(message).with_traceback(error.__traceback__) from None
+    finally:
+        trace.frame = None  # it leads to every caller's locals
 
 
 def _namespace(arrays: Mapping[str, Value | Matrix]) -> Any:

@@ -22,6 +22,7 @@ from math import isfinite, prod
 from typing import NamedTuple
 
 from rnngpu.dtypes import is_narrow
+from rnngpu.trace.bounds import bounded_nodes
 from rnngpu.trace.cell import parameter_shapes
 from rnngpu.trace.gradient import differentiate
 from rnngpu.trace.graph import ACTIVATIONS, ROW_OPS, Graph, Node, Slot, Weights, ancestors
@@ -120,6 +121,10 @@ def build_passes(form: Form, dtype: str) -> Passes:
     d_states = [gradients[state] for state in states]
     roots = [*d_states, *(node for _, node in (*written.stores, *sums.stores))]
     gates = _gates(step, primal, is_narrow(dtype))
+    if is_narrow(dtype):
+        # Sixteen bits will do for a small value in a smooth step, but not for the 1 - h in a log.
+        safe = () if inference.magnifies_errors else bounded_nodes(inference)
+        saved.slots = {node: slot for node, slot in saved.slots.items() if node in safe}
     recalled = _recall(graph, roots, set(primal).difference(fixed), gates, saved)
     d_stores, d_sums = (
         [Store(slot, recalled[node]) for slot, node in own.stores] for own in (written, sums)
@@ -197,10 +202,15 @@ def _gates(step: Step, primal: list[Node], narrow: bool) -> dict[Node, Slot]:
     """The values worth saving in place of the input product, each with the columns that it takes.
 
     An input that only enters a sum is never needed again, so that sum or its activation can take
-    its place. Sixteen bits cannot tell a forget gate of 0.999 from 1, so they keep the sum.
+    its place. Sixteen bits cannot tell a forget gate of 0.999 from 1, so they keep the sum. Nor do
+    they keep one that holds a state, such as a running total, unless only an activation reads it.
     """
     users: dict[Node, list[Node | None]] = defaultdict(list)
+    holds_state: set[Node] = set()
     for node in primal:
+        passes_on = node.op not in ("result", "sigmoid", "tanh")
+        if node.op == "state" or (passes_on and not holds_state.isdisjoint(node.args)):
+            holds_state.add(node)
         for arg in node.args:
             users[arg].append(node)
     for node in (*step.outputs, *step.next_states):
@@ -215,7 +225,10 @@ def _gates(step: Step, primal: list[Node], narrow: bool) -> dict[Node, Slot]:
         node = given
         while total := only_user(node, ("add", "sub")):
             node = total
-        node = only_user(node, () if narrow else ACTIVATIONS) or node
+        activation = only_user(node, ACTIVATIONS)
+        if narrow and not activation and node in holds_state:
+            continue
+        node = activation if activation and not narrow else node
         if node is not given:
             gates.setdefault(node, given.ref)
     return gates

@@ -76,6 +76,9 @@ inline float flushed(float x) { return bits_of(x) & 0x7f800000 ? x : float_of(bi
 
 DEVICE float exp2_approx(float x) { return emulator::flushed(__builtin_exp2f(x)); }
 DEVICE float reciprocal_approx(float x) { return emulator::flushed(1.0f / emulator::flushed(x)); }
+DEVICE float divide_approx(float a, float b) {
+    return emulator::flushed(emulator::flushed(a) / emulator::flushed(b));
+}
 
 // Keeps 13 bits, so that using it where float32 accuracy is due fails here too.
 DEVICE float tanh_approx(float x) {

@@ -87,6 +87,13 @@ def test_frozen_parameters_skip_their_products():
     assert work["products"] == 2 and "sum" not in work
 
 
+def test_a_matrix_that_is_frozen_in_one_direction_skips_its_product():
+    layer, x = make("LSTM", bidirectional=True), sequence().requires_grad_()
+    products = training_work(layer, x)["products"]
+    layer.weight_hh_l0_reverse.requires_grad_(False)
+    assert training_work(layer, x)["products"] == products - 1
+
+
 def test_autocast_casts_each_weight_once_for_both_passes():
     layer, x = make("LSTM"), sequence().bfloat16()
     with torch.autocast("cpu", torch.bfloat16):

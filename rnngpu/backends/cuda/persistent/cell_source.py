@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from rnngpu.backends.cuda.persistent.rounds import rounds_of
 from rnngpu.backends.cuda.printer import expression, variable
-from rnngpu.trace.bounds import bounded_nodes
+from rnngpu.trace.bounds import bounding_states
 from rnngpu.trace.graph import ROW_OPS, Node, Slot
 from rnngpu.trace.input_product import INPUT
 from rnngpu.trace.program import STATISTICS, Program
@@ -126,18 +126,20 @@ class CellPrinter:
             yield f"{name}_flags = opaque_global({pointer});"
 
     def _begin(self) -> Iterator[str]:
-        bounded, bounds = bounded_nodes(self.program), "0"
         for k, state in enumerate(self.program.states):
             width, pointer = state.width, self.pointer["initial", k]
             row = f"seat.row_of<float, {width}>({pointer}, first + seat.row)"
             given = f"has_sequence && seat.pointer<float>({pointer})"
             yield f"{variable(state)} = {given} ? seat.read<{width}>({row}) : Values{{}};"
-            if state in bounded:
-                bounds = f"larger({bounds}, largest_initial<{width}>(seat, {pointer}, first + row))"
         for node in self.sums:
             yield f"{_total(node)} = {{}};"
         for k, prescaled in enumerate(self.prescaled):
             if prescaled:
+                bounds = "0"
+                for state in bounding_states(self.program, self.program.all_products[k].operands):
+                    pointer = self.pointer["initial", self.program.states.index(state)]
+                    own = f"largest_initial<{state.width}>(seat, {pointer}, first + row)"
+                    bounds = f"larger({bounds}, {own})"
                 yield f"product{k}.scale_tile(seat, [&](int row) {{ return {bounds}; }});"
 
     def _prefetch(self) -> Iterator[str]:
