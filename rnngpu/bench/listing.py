@@ -15,13 +15,13 @@ from rnngpu.backends.cuda.device import H100
 from rnngpu.backends.cuda.sass import time_loop
 from rnngpu.bench.workloads import WORKLOADS, problems_of
 
+ANY_GPU = cast(Backend, CudaBackend)  # posing a problem asks only what kind of backend it is for
 _TITLES = ("Workload", "Pass", "Plan", "Registers", "Shared KiB", "Instructions", "mma")
 
 
 def chosen_plans() -> Iterator[tuple[str, str, CudaPlan]]:
     for workload in WORKLOADS.values():
-        # Posing a problem asks only what kind of backend it is for.
-        for name, problem in problems_of(workload, cast(Backend, CudaBackend)).items():
+        for name, problem in problems_of(workload, ANY_GPU).items():
             yield workload.name, name, cast(CudaPlan, plans_for(problem, H100)[0])
 
 

@@ -1,11 +1,12 @@
-"""Fits the prices in `persistent/cycles.py` to a sweep, and prints them. It needs no GPU.
+"""Fits the prices in `persistent/cycles.py` to an H100's sweeps and reports. It needs no GPU.
 
-python -m rnngpu.qualify.fit asv_bench/qualified/sweep-h100.csv
+python -m rnngpu.qualify.fit FILE.csv REPORT.json ...
 """
 
 from __future__ import annotations
 
 import csv
+import json
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,11 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnngpu.backends.base import Unsupported
 from rnngpu.backends.cuda.device import H100
-from rnngpu.backends.cuda.persistent.cost import Step
+from rnngpu.backends.cuda.persistent.cost import Step, start_microseconds
 from rnngpu.backends.cuda.persistent.cycles import CYCLES
 from rnngpu.backends.cuda.persistent.geometry import Tiling
 from rnngpu.backends.cuda.persistent.plan import PersistentPlan
+from rnngpu.backends.cuda.persistent.planner import SCOPES, runnable_plans
+from rnngpu.bench.listing import ANY_GPU
+from rnngpu.bench.workloads import WORKLOADS, problems_of
 from rnngpu.qualify.sweep import Layer, every_plan
 
 ITERATIONS = 30
@@ -34,7 +39,7 @@ class Sample(NamedTuple):
     microseconds: float
 
 
-def read_problems(path: Path) -> list[list[Sample]]:
+def read_sweep(path: Path) -> list[list[Sample]]:
     """For each layer and batch, the timed tilings that the planner can still lay out."""
     problems: dict[Any, list[Sample]] = defaultdict(list)
     with path.open(newline="") as file:
@@ -45,6 +50,30 @@ def read_problems(path: Path) -> list[list[Sample]]:
                 sample = Sample(plan.step(own["batch"]), float(own["us"]))
                 problems[layer, own["batch"]].append(sample)
     return list(problems.values())
+
+
+def read_report(path: Path) -> list[list[Sample]]:
+    """Likewise for each pass of a qualification's workloads."""
+    problems = []
+    for row in json.loads(path.read_bytes())["bench"]:
+        workload = WORKLOADS[row["name"]]
+        for name, problem in problems_of(workload, ANY_GPU).items():
+            times = {own["plan"]: own.get("us") for own in row["plans"] if own["pass"] == name}
+            found = (runnable_plans(problem._replace(batch=0), H100, scope) for scope in SCOPES)
+            plans = [plan for own in found if not isinstance(own, Unsupported) for plan in own]
+            plans += [plan.with_plain_barrier() for plan in plans if plan.name == "cluster"]
+            problems.append(
+                [
+                    Sample(plan.step(workload.batch), whole - _start(plan) / workload.steps)
+                    for plan in plans
+                    if (whole := times.get(str(plan)))
+                ]
+            )
+    return [samples for samples in problems if samples]
+
+
+def _start(plan: PersistentPlan) -> float:
+    return start_microseconds(plan.problem, plan.geometry, H100)
 
 
 def regrets(problems: list[list[Sample]], prices: Prices) -> list[float]:
@@ -82,8 +111,9 @@ def _plans(layer: Layer) -> dict[Tiling, PersistentPlan]:
     return {plan.geometry.tiling: plan for plan in every_plan(layer, H100)}
 
 
-def main(path: str) -> None:
-    problems = read_problems(Path(path))
+def main(*paths: str) -> None:
+    readers = {".csv": read_sweep, ".json": read_report}
+    problems = [own for path in map(Path, paths) for own in readers[path.suffix](path)]
     prices = fitted(problems)
     print("CYCLES = {", *(f'    "{name}": {own},' for name, own in prices.items()), "}", sep="\n")
     for label, own in (("today's prices", CYCLES), ("these", prices)):

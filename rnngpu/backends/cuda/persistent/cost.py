@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
     def microseconds(self, cycles: Mapping[str, float] = CYCLES) -> float:
         on_sm = self.rounds * sum(cycles[unit] * count for unit, count in self.work.items())
-        times = on_sm / CYCLES_A_MICROSECOND, self.memory_microseconds
+        times = on_sm / CYCLES_A_MICROSECOND, cycles["memory"] * self.memory_microseconds
         return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP))
 
     @property

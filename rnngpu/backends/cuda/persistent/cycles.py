@@ -1,4 +1,7 @@
-"""The cycles that each unit of `work.py` adds to a step on an H100."""
+"""The cycles that each unit of `work.py` adds to a step on an H100, from `rnngpu.qualify.fit`.
+
+`memory` is the factor on the time that a step's traffic takes at the memory's full rate.
+"""
 
 CYCLES = {
     "warps": 30.0,
@@ -34,4 +37,5 @@ CYCLES = {
     "shuffle_levels": 28.0,
     "round_accesses": 3.0,
     "token_bytes": 0.01,
+    "memory": 1.0,
 }
