@@ -18,13 +18,16 @@ DEV_cuda12 := ,cuda12
 DEV_cuda13 := ,cuda13,headers
 INSTALL := $(BIN)/python -m pip install $(INDEX_$(GPU_EXTRA)) torch==2.13.0 --editable
 
-.PHONY: demo test qualify lint setup
+.PHONY: demo test faults qualify lint setup
 
 demo: $(VENV)/.demo-$(GPU_EXTRA)
 	$(BIN)/python examples/language_model.py $(ARGS)
 
 test: setup
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+faults: setup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.faults $(ARGS)
 
 qualify: $(VENV)/.demo-$(GPU_EXTRA)
 	$(BIN)/python -m rnngpu.qualify $(ARGS)

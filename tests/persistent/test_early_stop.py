@@ -51,3 +51,14 @@ def test_one_long_sequence_does_not_lengthen_the_other_tiles(packed):
     all_short, one_long, all_long = (products([a] + [b] * 64) for a, b in ((2, 2), (4, 2), (4, 4)))
     for least, got, most in zip(all_short, one_long, all_long, strict=True):
         assert least < got <= (least + most) / 2
+
+
+def test_the_last_real_step_is_found_on_each_side_of_a_warps_reach():
+    """A warp looks back over 32 steps at a time."""
+    lstm, x = layer().requires_grad_(False), sequences(67, 1)
+    with in_scope("block"):
+        whole = lstm(x, lengths=[67])[0]
+        for length in (1, 2, 3, 4, 34, 35, 36, 66):
+            y, (h, _) = lstm(x, lengths=[length])
+            assert torch.equal(y[:length], whole[:length]), length
+            assert torch.equal(h[0], whole[length - 1]), length

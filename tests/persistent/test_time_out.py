@@ -47,3 +47,15 @@ def test_a_backward_time_out_puts_nan_in_every_gradient(scope, fault):
         assert backend.driver.take_alarm()
     assert x.grad.isnan().all()
     assert [name for name, own in lstm.named_parameters() if not own.grad.isnan().any()] == []
+
+
+@pytest.mark.parametrize("steps", [2, 3, 6])
+def test_a_late_block_takes_nothing_that_its_peers_computed_without_it(steps):
+    lstm, x = layer(), sequences(steps, 1)
+    state = tuple(torch.randn(2, 1, 1, lstm.hidden_size).half())  # an empty inbox would pass for 0
+    with in_scope("grid", spin_limit=SPIN_LIMIT) as backend:
+        sound, _ = lstm(x, state)
+        backend.driver.stalled_block = (1, 0)
+        y, _ = lstm(x, state)
+        assert backend.driver.take_alarm()
+    assert (y.isnan() | (y == sound)).all()

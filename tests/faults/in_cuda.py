@@ -1,0 +1,218 @@
+"""Faults in the CUDA kernels."""
+
+from tests.faults.fault import Fault
+
+PARITY = "parity/test_cuda.py::test_parity"
+CROWDED = "parity/test_cuda.py::test_parity_on_a_small_or_old_device"
+RAGGED = "parity/test_cuda.py::test_no_access_leaves_its_array_at_ragged_sizes"
+MEAN = "persistent/test_any_cell.py::test_a_large_mean_does_not_cancel_the_variance"
+HEADS = "parity/test_random_cells.py::test_cuda_gives_each_head_its_own_team"
+TIME_OUT = (
+    "persistent/test_time_out.py::test_a_forward_time_out_fills_nan_and_the_next_call_raises_once"
+)
+
+FAULTS = (
+    Fault(
+        "row sums are read with no barrier",
+        "kernels/cuda/rows.cuh",
+        "        sync_block();\n",
+        "",
+        f"{MEAN} block",
+    ),
+    Fault(
+        "row sums reuse one buffer",
+        "kernels/cuda/rows.cuh",
+        "buffer(++turn % 2)",
+        "buffer(0)",
+        f"{MEAN} block",
+    ),
+    Fault(
+        "a variance is summed about zero",
+        "kernels/cuda/rows.cuh",
+        "present > 0 ? slices[0].at[0] : 0.0f",
+        "0.0f",
+        f"{MEAN} block",
+    ),
+    Fault(
+        "a ragged segment counts as whole",
+        "kernels/cuda/rows.cuh",
+        "larger(smaller(left, SEGMENT_UNITS), 0)",
+        "(left > 0) * SEGMENT_UNITS",
+        f"{MEAN} cluster",
+    ),
+    Fault(
+        "a lane past the last source adds it again",
+        "kernels/cuda/rows.cuh",
+        "if (ROW_SOURCES % Shape::LANES && source >= ROW_SOURCES) return;",
+        "",
+        f"{MEAN} grid",
+    ),
+    Fault(
+        "a block's results are read with no barrier",
+        "kernels/cuda/exchange.cuh",
+        "wait(Seat&) { sync_block(); }",
+        "wait(Seat&) {}",
+        f"{CROWDED} block and H19",
+    ),
+    Fault(
+        "a warp sends its packets before they are written",
+        "kernels/cuda/exchange.cuh",
+        "        sync_warp();\n",
+        "",
+        f"{CROWDED} cluster and H19",
+    ),
+    Fault(
+        "a cluster's mailbox has one side",
+        "kernels/cuda/exchange_cluster.cuh",
+        "Packet* all = Local::buffer(mailbox.side());",
+        "Packet* all = Local::buffer(0);",
+        f"{MEAN} cluster",
+    ),
+    Fault(
+        "a cluster's own share is read with no barrier",
+        "kernels/cuda/exchange_cluster.cuh",
+        "sync_block();  // for the block's own",
+        "// for the block's own",
+        f"{CROWDED} cluster and H19",
+    ),
+    Fault(
+        "a segment sends to no more peers than it has lanes",
+        "kernels/cuda/exchange_cluster.cuh",
+        "first < PEERS; first += SEGMENT",
+        "first < 2; first += SEGMENT",
+        f"{MEAN} cluster",
+    ),
+    Fault(
+        "a group with fewer senders adds its first twice",
+        "kernels/cuda/exchange_grid.cuh",
+        "if (!exists(i)) return;",
+        "",
+        f"{CROWDED} grid",
+    ),
+    Fault(
+        "a grid's tag never flips",
+        "kernels/cuda/exchange_grid.cuh",
+        "return ~turn / 2 % 2;",
+        "return 1;",
+        f"{CROWDED} grid and H19",
+    ),
+    Fault(
+        "a grid's tag stays in the data",
+        "kernels/cuda/exchange_grid.cuh",
+        "got[i].word[0] &= ~1u;",
+        "",
+        "persistent/test_corners.py::test_a_grids_tag_leaves_no_trace_in_a_zero",
+    ),
+    Fault(
+        "a grid goes on sending after a time-out",
+        "kernels/cuda/exchange_grid.cuh",
+        "silent = opaque(seat.timed_out);",
+        "silent = false;",
+        "persistent/test_time_out.py::test_a_late_block_takes_nothing_that_its_peers_computed_without_it",
+    ),
+    Fault(
+        "heads share their inboxes",
+        "kernels/cuda/exchange_grid.cuh",
+        "block_y() * HEADS + seat.head",
+        "block_y() * HEADS",
+        f"{HEADS} grid",
+    ),
+    Fault(
+        "every head reads the first one's weights",
+        "kernels/cuda/resident.cuh",
+        "part * WIDTH + seat.head * (WIDTH / HEADS) + unit",
+        "part * WIDTH + unit",
+        f"{HEADS} block",
+    ),
+    Fault(
+        "weights are read past the last row",
+        "kernels/cuda/resident.cuh",
+        "down < rows.present ? columns.present : 0",
+        "columns.present",
+        f"{RAGGED} block and H37",
+    ),
+    Fault(
+        "large weights keep the first guess at their scale",
+        "kernels/cuda/resident.cuh",
+        "best.exponent <= scale.exponent && best.exponent + 12",
+        "best.exponent + 12",
+        "persistent/test_corners.py::test_weights_of_any_size_keep_their_digits",
+    ),
+    Fault(
+        "small weights keep the first guess at their scale",
+        "kernels/cuda/resident.cuh",
+        " && best.exponent + 12 >= scale.exponent",
+        "",
+        "persistent/test_corners.py::test_weights_of_any_size_keep_their_digits",
+    ),
+    Fault(
+        "the last tile reads flags past the batch",
+        "kernels/cuda/persistent.cu",
+        "smaller(ROWS, seat.arguments.batch - first);",
+        "ROWS;",
+        f"{RAGGED} block and mask",
+    ),
+    Fault(
+        "the search for the longest sequence skips a step in 33",
+        "kernels/cuda/persistent.cu",
+        "end -= 32",
+        "end -= 33",
+        "persistent/test_early_stop.py::test_the_last_real_step_is_found_on_each_side_of_a_warps_reach",
+    ),
+    Fault(
+        "a peer may send before the mbarriers exist",
+        "kernels/cuda/persistent.cu",
+        "sync_team();  // no peer",
+        "sync_block();  // no peer",
+        f"{CROWDED} cluster and H19",
+    ),
+    Fault(
+        "a time-out leaves its results unpoisoned",
+        "kernels/cuda/persistent.cu",
+        "cell.poison();",
+        "",
+        f"{TIME_OUT} cluster",
+    ),
+    Fault(
+        "a stepwise row sum overwrites the last before it is read",
+        "kernels/cuda/stepwise_rows.cu",
+        "sync_block();  // the last",
+        "// the last",
+        f"{MEAN} stepwise",
+    ),
+    Fault(
+        "a stepwise row sum leaves out its last warp",
+        "kernels/cuda/stepwise_rows.cu",
+        "warp < THREADS / 32;",
+        "warp < (THREADS - 1) / 32 + (THREADS == 32);",
+        f"{CROWDED} stepwise and layer_norm and H272",
+    ),
+    Fault(
+        "a row that has ended loses its state",
+        "kernels/cuda/stepwise_rows.cu",
+        "current.hold(at);",
+        "",
+        f"{CROWDED} stepwise and layer_norm and packed",
+    ),
+    Fault(
+        "the gates run past the batch",
+        "kernels/cuda/stepwise_gates.cu",
+        "batch_row >= at.call.batch",
+        "batch_row > at.call.batch",
+        f"{RAGGED} stepwise and H37",
+    ),
+    Fault(
+        "fused operands are read with no barrier",
+        "kernels/cuda/stepwise_fused.cu",
+        "        sync_block();\n",
+        "",
+        f"{CROWDED} fused and H19",
+    ),
+    Fault(
+        "the last stepwise state lands in scratch at odd lengths",
+        "kernels/cuda/stepwise_site.cuh",
+        "(call.steps - finished) & 1",
+        "finished & 1",
+        f"{CROWDED} stepwise and H19",
+    ),
+)

@@ -1,0 +1,131 @@
+"""Faults in the engine, assembly, masks and resets, and the CUDA launchers."""
+
+from tests.faults.fault import Fault
+
+PARITY = "parity/test_numpy.py::test_parity"
+RANDOM = "parity/test_random_cells.py::test_numpy"
+CROWDED = "parity/test_cuda.py::test_parity_on_a_small_or_old_device"
+ASSEMBLY = "cells/test_assembly.py::test_each_trained_matrix_gets_its_whole_gradient"
+OPTIONS = "nn/test_options.py::test_mask_resets_and_lengths_combine"
+
+FAULTS = (
+    Fault(
+        "the second direction overwrites the input's gradient",
+        "rnngpu/engine.py",
+        "adds = direction > 0 and not apart",
+        "adds = False",
+        f"{PARITY} both",
+    ),
+    Fault(
+        "both directions get the first one's bias gradients",
+        "rnngpu/engine.py",
+        "first = direction * program.sums_width",
+        "first = 0",
+        f"{PARITY} both",
+    ),
+    Fault(
+        "padding reaches the input weights' gradient",
+        "rnngpu/engine.py",
+        'x = kit.zero_rows(x, timeline.flags[0]["active"])',
+        "pass",
+        "nn/test_options.py::test_nan_in_padding_reaches_no_gradient",
+    ),
+    Fault(
+        "a joined matrix has a gradient only if all its pieces want one",
+        "rnngpu/engine.py",
+        "any(piece.name in",
+        "all(piece.name in",
+        ASSEMBLY,
+    ),
+    Fault(
+        "a piece that is used twice keeps one gradient",
+        "rnngpu/assembly.py",
+        "own + part if piece.name in passes.accumulated else part",
+        "part",
+        RANDOM,
+    ),
+    Fault(
+        "the gaps between heads are not cleared",
+        "rnngpu/assembly.py",
+        "(kit.zeros if has_heads else kit.empty)",
+        "kit.empty",
+        ASSEMBLY,
+    ),
+    Fault(
+        "a state's slices are interleaved",
+        "rnngpu/assembly.py",
+        "count, -1)[:, :, index]",
+        "-1, count)[..., index]",
+        RANDOM,
+    ),
+    Fault(
+        "a reset counts past the length",
+        "rnngpu/timeline.py",
+        "else resets & within",
+        "else resets",
+        OPTIONS,
+    ),
+    Fault(
+        "going backwards, a reset comes a step late",
+        "rnngpu/timeline.py",
+        "_sooner(kit, layout, resets) if backwards else resets",
+        "resets",
+        "properties/test_scan.py::test_a_random_call_follows_the_equations",
+    ),
+    Fault(
+        "lengths override the mask",
+        "rnngpu/timeline.py",
+        "within if mask is None else mask & within",
+        "within",
+        OPTIONS,
+    ),
+    Fault(
+        "scan's masks keep what they should drop",
+        "rnngpu/scan_masks.py",
+        "bits >= np.uint64",
+        "bits < np.uint64",
+        "cells/test_scan.py::test_masks_have_their_rate_scale_and_independence",
+    ),
+    Fault(
+        "a descending stretch counts the rows of its shortest step",
+        "rnngpu/backends/cuda/stepwise/launcher.py",
+        "layout.steps - first - count if",
+        "layout.steps - first - 1 if",
+        "stepwise/test_replay.py::test_packed_products_drop_the_sequences_that_have_ended",
+    ),
+    Fault(
+        "the sums of the bias gradients are not cleared",
+        "rnngpu/backends/cuda/stepwise/launcher.py",
+        "driver.clear(stream, kit.pointer(job.sums), job.sums.nbytes)",
+        "pass",
+        f"{CROWDED} stepwise and H19",
+    ),
+    Fault(
+        "every replay starts at step zero",
+        "rnngpu/backends/cuda/stepwise/launcher.py",
+        "launch(publish, step)",
+        "launch(publish, 0)",
+        "stepwise/test_replay.py::test_results_are_right_across_the_ends_of_chunks",
+    ),
+    Fault(
+        "inboxes are cleared for the first direction's launch alone",
+        "rnngpu/backends/cuda/persistent/plan.py",
+        "if inboxes:",
+        "if inboxes and not first:",
+        "persistent/test_corners.py::test_directions_that_take_turns_on_a_grid_leave_each_other_nothing",
+    ),
+    Fault(
+        "a batch-first input gets time-first strides",
+        "rnngpu/backends/cuda/persistent/plan.py",
+        "(1, layout.steps) if layout.batch_first else (layout.batch, 1)",
+        "(layout.batch, 1)",
+        f"{CROWDED} block and batch_first and H19",
+    ),
+    Fault(
+        "the heads share one inbox's worth of scratch",
+        "rnngpu/backends/cuda/persistent/plan.py",
+        "self.geometry.heads * self.geometry.team_inbox_bytes",
+        "self.geometry.team_inbox_bytes",
+        "parity/test_random_cells.py::test_cuda_gives_each_head_its_own_team grid",
+    ),
+)
