@@ -5,15 +5,24 @@ import sys
 from itertools import product
 from pathlib import Path
 
+from rnngpu.bench.cell_workloads import CELL_WORKLOADS
+from rnngpu.bench.growth import comparisons
 from rnngpu.bench.workloads import WORKLOADS
 
 (path,) = (path for path in Path(sys.argv[1]).glob("*/*.json") if path.name != "machine.json")
 saved = json.loads(path.read_bytes())
-for measure in ("tokens_per_second", "peak_memory"):
-    row = saved["results"][f"workloads.Workloads.track_{measure}"]
+expected = {
+    "workloads.Workloads.track_tokens_per_second": WORKLOADS,
+    "workloads.Workloads.track_peak_memory": WORKLOADS,
+    "cells.Cells.track_tokens_per_second": CELL_WORKLOADS,
+    "growth.Growth.track_time_ratio": comparisons("numpy"),
+    "growth.Growth.track_memory_ratio": comparisons("numpy"),
+}
+for measure, names in expected.items():
+    row = saved["results"][measure]
     columns = dict(zip(saved["result_columns"], row, strict=False))
     figures = dict(zip(product(*columns["params"]), columns["result"], strict=True))
-    for name in WORKLOADS:
+    for name in names:
         figure = figures[repr(name), repr("numpy")]
         assert figure is not None and figure > 0, f"{measure} of {name} is {figure}"
-print(f"asv saved both figures of {len(WORKLOADS)} workloads")
+print(f"asv saved {sum(map(len, expected.values()))} figures")

@@ -49,7 +49,7 @@ def test_the_arguments_for_a_cell_of_ones_own_keep_their_names_and_order():
         rnngpu.cell: "gates states parameters initialisers input_bias sequence_inputs step_inputs",
         rnngpu.source: "cell hidden_size backend batch dtype",
         rnngpu.nn.Recurrent: """cell input_size hidden_size num_layers bias batch_first dropout
-        bidirectional reverse device dtype""",
+        bidirectional reverse recompute device dtype""",
         rnngpu.nn.Recurrent.forward: "self input hx lengths mask resets inputs all_states",
     }
     for function, names in expected.items():

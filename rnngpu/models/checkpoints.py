@@ -110,6 +110,9 @@ def _read(path: FilePath) -> tuple[dict[str, HostArray], dict[str, str]]:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             names, header = file.keys(), file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in names}
+        for array in tensors.values():
+            if array.dtype.kind == "V":  # another package has lent NumPy the type
+                raise TypeError(array.dtype.name)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
     except (TypeError, AttributeError) as error:

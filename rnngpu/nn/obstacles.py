@@ -35,7 +35,8 @@ def against_accelerating(module: Module, stock: type[Module], ours: type[Module]
     for name in _STOCK_STEPS:
         if hasattr(stock, name) and _has_own(module, name, stock):
             return f"it has a {name} of its own, which rnngpu would not call"
-    for name in sorted(set(dir(ours)) - set(dir(stock))):
+    # A restored layer keeps its `recompute`, which changes no result.
+    for name in sorted(set(dir(ours)) - {*dir(stock), "_recompute"}):
         if not name.startswith("__") and _has_own(module, name, ours):
             return f"its attribute {name} has another meaning in rnngpu.nn.{ours.__name__}"
     if any(weight.is_complex() for weight in module.parameters()):

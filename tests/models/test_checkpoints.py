@@ -1,9 +1,9 @@
 import hashlib
 import json
+import os
 import struct
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,13 +118,13 @@ def test_files_pass_to_torch_and_back(path):
 
 def test_a_write_that_fails_halfway_leaves_the_old_file(path, monkeypatch):
     save(path, fresh(0))
-    old, write = path.read_bytes(), Path.write_bytes
+    old = path.read_bytes()
 
-    def fill_the_disk(self, content):
-        write(self, content[:100])
+    def fill_the_disk(handle):
+        os.ftruncate(handle, 100)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(OSError, match=r"No space left on device: .*model\.safetensors"):
         save(path, fresh(1))
     assert path.read_bytes() == old and list(path.parent.iterdir()) == [path]

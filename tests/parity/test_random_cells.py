@@ -10,6 +10,7 @@ from rnngpu.selection import Selection, selected
 from tests.emulator import H100, emulated
 from tests.hardware import HAS_GPU, cuda
 from tests.random_cells import RandomCell, torch_loop
+from tests.triton import support as triton
 
 STEPS, FEATURES = 4, 5
 SCOPES = ["block", "cluster", "grid"]
@@ -117,3 +118,17 @@ def test_cuda_gives_each_head_its_own_team(scope, seed, heads):
     with on_cuda(scope, seed) as used:
         assert_matches_torch(made, seed, dtype, DEVICE, batch=5)
     assert [(plan.name, plan.geometry.heads) for plan in used] == [(scope, heads)] * 2
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=triton.needs_triton + [pytest.mark.exhaustive] * (seed > 3))
+        for seed in range(16)
+    ],
+)
+def test_triton(seed):
+    dtype = torch.float16 if seed % 4 == 3 else torch.float32
+    with rnngpu.use_backend("triton"):
+        made = RandomCell(seed, (12, 20)[seed % 2], smooth=dtype is torch.float16)
+        assert_matches_torch(made, seed, dtype, triton.DEVICE)

@@ -52,7 +52,8 @@ def test_the_blocks_of_a_cell_without_a_product_never_meet():
         return y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
 
     expected = results()
-    with emulated(sanitize=True) as backend:
+    without_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with without_tf32, emulated(sanitize=True) as backend:
         for got, wanted in zip(results(), expected, strict=True):
             assert (got - wanted).abs().max() <= 1e-5 * wanted.abs().max()
         assert "its blocks never meet" in str(rnngpu.explain(layer, x))

@@ -8,10 +8,10 @@ from functools import lru_cache
 from rnngpu.backends.base import Plan, Problem, Unsupported
 from rnngpu.backends.cuda.device import Device
 from rnngpu.backends.cuda.persistent.cost import most_teams
+from rnngpu.backends.cuda.persistent.encoding import encodings
 from rnngpu.backends.cuda.persistent.geometry import (
     Tiling,
     ceil_div,
-    encodings,
     heads_of,
     lay_out,
     units_of,
