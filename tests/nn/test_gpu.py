@@ -131,8 +131,9 @@ def test_gpu_tensors_get_the_cuda_backend():
 
 
 WITHOUT_CUPY = """
-import sys, warnings
-sys.modules["cupy"] = None
+import sys, torch, warnings
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+torch.backends.cudnn.rnn.fp32_precision = "ieee"
 from tests.nn.support import assert_matches, sequence, twins
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
@@ -142,8 +143,9 @@ print([str(own.message) for own in caught if "rnngpu" in str(own.message)])
 """
 
 
-def test_without_cupy_the_answer_is_right_and_one_warning_says_what_to_install(pytestconfig):
-    command = [sys.executable, "-c", WITHOUT_CUPY]
+@pytest.mark.parametrize(("missing", "warnings"), [(["cupy"], 0), (["cupy", "triton"], 1)])
+def test_without_cupy_the_answer_is_right_and_only_the_cpu_warns(pytestconfig, missing, warnings):
+    command = [sys.executable, "-c", WITHOUT_CUPY, *missing]
     printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
-    assert printed.count("copying to the CPU") == 1
-    assert "install" in printed
+    assert printed.count("copying to the CPU") == warnings
+    assert ("install" in printed) == bool(warnings)
