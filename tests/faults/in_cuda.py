@@ -87,7 +87,7 @@ FAULTS = (
         "kernels/cuda/exchange_grid.cuh",
         "if (!exists(i)) return;",
         "",
-        f"{CROWDED} grid",
+        f"{CROWDED} grid and H200",
     ),
     Fault(
         "a grid's tag never flips",

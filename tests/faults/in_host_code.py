@@ -128,4 +128,18 @@ FAULTS = (
         "self.geometry.team_inbox_bytes",
         "parity/test_random_cells.py::test_cuda_gives_each_head_its_own_team grid",
     ),
+    Fault(
+        "flags are read in the order of their memory",
+        "rnngpu/timeline.py",
+        'kit.dense(flags, "bool").ravel()',
+        'flags.ravel("K") if isinstance(flags, np.ndarray) else kit.dense(flags, "bool").ravel()',
+        "properties/test_scan.py::test_a_random_call_follows_the_equations",
+    ),
+    Fault(
+        "under batch_first, backward resets move to the next sequence",
+        "rnngpu/timeline.py",
+        "shifted[:, :-1] = resets[:, 1:]",
+        "shifted[:-1] = resets[1:]",
+        "properties/test_layers.py::test_a_random_call_follows_the_equations",
+    ),
 )
