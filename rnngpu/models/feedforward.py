@@ -52,14 +52,18 @@ class Embedding(Layer):
         kit = place_of(weight).kit
         tokens = steps.zero_skipped(on_host(x), axes=2)
         check_indices("x", tokens, len(weight))
+        used, places = np.unique(tokens.ravel(), return_inverse=True)
         with kit.current():
-            rows = kit.from_host(tokens, "int64")
-            y = steps.zero_skipped(weight[rows])
+            y = steps.zero_skipped(weight[kit.from_host(tokens, "int64")])
 
         def backward(d_y: Array, d_final: State) -> Gradients:
+            # On the host, since CuPy would add a repeated token's rows in no fixed order.
+            totals = np.zeros((len(used), weight.shape[1]), weight.dtype)
             with kit.current():
+                d_rows = on_host(steps.zero_skipped(d_y)).reshape(-1, weight.shape[1])
+                np.add.at(totals, places, d_rows)
                 d_weight = kit.xp.zeros_like(weight)
-                kit.xp.add.at(d_weight, rows, steps.zero_skipped(d_y))  # a token may repeat
+                d_weight[kit.from_host(used, "int64")] = kit.from_host(totals, totals.dtype.name)
             return {"weight": d_weight}, None, ()
 
         return y, (), backward

@@ -99,7 +99,6 @@ def two_gpus(monkeypatch):
         **{name: partial(_launch, getattr(np, name)) for name in names.split()},
         ndarray=GpuArray,
         asarray=lambda values: GpuArray(values.copy()),
-        add=SimpleNamespace(at=partial(_launch, np.add.at)),
         cuda=SimpleNamespace(Device=Device, runtime=SimpleNamespace(getDeviceCount=lambda: 2)),
     )
     with monkeypatch.context() as patch:

@@ -16,12 +16,14 @@ from tests.nn.support import idle, make
 X, FLAGS = zeros(T, B, F), zeros(T, B, dtype=torch.bool)
 PACKED = pack_padded_sequence(X, [5, 3, 2])
 
+NAMES_INPUT_SIZE = pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch does not")
+
 
 @pytest.mark.parametrize(
     ("kind", "options", "error", "as_stock"),
     [
         ("LSTM", {"hidden_size": 6.0}, TypeError, True),
-        ("GRU", {"input_size": "4"}, TypeError, True),
+        pytest.param("GRU", {"input_size": "4"}, TypeError, True, marks=NAMES_INPUT_SIZE),
         ("RNN", {"hidden_size": 0}, ValueError, True),
         ("LSTM", {"num_layers": 0}, ValueError, True),
         ("LSTM", {"dropout": 1.5}, ValueError, True),
