@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from rnngpu.trace.calling import call_step
@@ -61,12 +60,6 @@ def trace_step(form: Form, is_double: bool = False) -> Step:
             return _Tracer(form, Trace(granules, code, 2.0 ** (-52 if is_double else -23))).step()
         except Reslice as finer:
             granules += finer.args
-
-
-@lru_cache(maxsize=256)
-def output_width(cell: Cell, hidden: int) -> int:
-    """Of one direction. This traces the cell, and so reports its mistakes."""
-    return sum(node.width for node in trace_step(Form(cell, hidden)).outputs)
 
 
 class _Tracer:
