@@ -10,6 +10,7 @@ do not depend on how many there are.
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 
 import torch
@@ -64,6 +65,17 @@ def train(model: nn.Module, device: torch.device, updates: int) -> float:
     return loss.item()
 
 
+def shared_model(device: torch.device, sharded: bool) -> nn.Module:
+    torch.manual_seed(0)
+    model = Adder().to(device)
+    if not sharded:
+        return nn.parallel.DistributedDataParallel(model)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    fully_shard(model.rnn, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fsdp", action="store_true", help="shard the weights; the default is DDP")
@@ -79,15 +91,9 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    torch.manual_seed(0)
-    model: nn.Module = Adder().to(device)
-    if options.fsdp:
-        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
-        fully_shard(model.rnn, mesh=mesh)
-        fully_shard(model, mesh=mesh)
-    else:
-        model = nn.parallel.DistributedDataParallel(model)
-    train(model, device, options.updates)
+    train(shared_model(device, options.fsdp), device, options.updates)
+    # The model must go before its group: DDP, left as the group's last owner, can hang at exit.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 It trains each case on its half of the batches, and saves the gradients of the last update.
 """
 
+import gc
 import sys
 from contextlib import nullcontext
 from datetime import timedelta
@@ -115,6 +116,7 @@ def main(folder, rank):
                     trained(name, way, device, rank), folder / f"{device}-{name}-{way}-{rank}"
                 )
     dist.barrier()
+    gc.collect()  # DDP, left as the group's last owner, can hang at exit
     dist.destroy_process_group()
 
 

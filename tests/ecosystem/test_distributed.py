@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+import weakref
+from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.ecosystem.subjects import gradients_of
 from tests.nn.support import DEVICES, assert_close
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = 500  # seconds: on a GPU the processes compile their kernels
 
 pytestmark = pytest.mark.skipif(
@@ -31,7 +33,7 @@ def run_together(commands, folder, **variables):
         os.environ
         | variables
         | {
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
         }
@@ -49,9 +51,12 @@ def run_together(commands, folder, **variables):
             )
             processes.append(stack.enter_context(process))
             stack.callback(process.terminate)
-        codes = [process.wait(PATIENCE) for process in processes]
+        with suppress(subprocess.TimeoutExpired):
+            for process in processes:
+                process.wait(PATIENCE)
+        codes = [process.returncode for process in processes]  # None: it hangs
     outputs = [log.read_text() for log in logs]
-    assert not any(codes), "\n".join(outputs)
+    assert codes == [0] * len(commands), "\n".join(outputs)
     return outputs
 
 
@@ -101,3 +106,31 @@ def test_the_example_learns_under_torchrun_as_one_process_does(flags, tmp_path):
     first, *_, last = map(float, re.findall(r"update +\d+: loss (\S+)", output))
     expected = data_parallel.train(data_parallel.Adder(), torch.device("cpu"), 150)
     assert last == pytest.approx(expected, rel=1e-3) and last < first / 5
+
+
+def test_the_example_frees_ddp_before_its_group(monkeypatch):
+    """As the group's last owner, DDP holds the GIL while it joins threads that may need it."""
+    dist, models, outlived = torch.distributed, weakref.WeakSet(), []
+    start, destroy, train = dist.init_process_group, dist.destroy_process_group, data_parallel.train
+
+    def start_alone(_):
+        start("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    def train_and_note(model, *rest):
+        models.add(model)
+        train(model, *rest)
+
+    def count_and_destroy():
+        outlived.append(len(models))
+        destroy()
+
+    monkeypatch.setattr(dist, "init_process_group", start_alone)
+    monkeypatch.setattr(dist, "destroy_process_group", count_and_destroy)
+    monkeypatch.setattr(data_parallel, "train", train_and_note)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(sys, "argv", ["data_parallel.py", "--updates=1"])
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    data_parallel.main()
+    assert outlived == [0]
