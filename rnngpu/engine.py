@@ -24,6 +24,7 @@ Parameters = Sequence[Mapping[str, Array]]  # one mapping for each direction
 Wanted = Collection[str | tuple[int, str]]
 
 THE_INPUT = "the input"  # beside the parameters' names, none of which holds a space
+_SEQUENCE = "sequence "  # keeps the user's names apart from the buffers'
 NO_INPUTS: Mapping[str, Array] = MappingProxyType({})
 
 
@@ -82,8 +83,8 @@ def forward(
     if route.backward is None:
         return Outputs(y, final, {})
     saved = {name: buffer for name, buffer in buffers.items() if name != "y"}
-    for name in passes.sequence_inputs:
-        saved[f"sequence {name}"] = inputs[name]
+    if passes.sequence_inputs:
+        saved |= sequence_inputs_to_save(passes, inputs)
     return Outputs(y, final, saved)
 
 
@@ -101,8 +102,7 @@ def backward(
     passes, program, dtype = route.passes, route.passes.backward, route.dtype
     parameters = _placed(route, kit, parameters)
     if not passes.has_plain_states:
-        inputs = {name: saved[f"sequence {name}"] for name in passes.sequence_inputs}
-        d_final = sliced_states(passes, d_final, inputs)
+        d_final = sliced_states(passes, d_final, saved_sequence_inputs(passes, saved))
     if d_y is None:
         width = len(parameters) * program.buffers["d_y"].width
         d_y = kit.zeros((timeline.layout.rows, width), dtype)
@@ -131,6 +131,14 @@ def backward(
                     totals = kit.dense(sums, dtype).ravel()
                 own[name] = totals[first + columns.start : first + columns.stop]
     return Gradients(d_parameters, d_x, _final_states(passes, job))
+
+
+def sequence_inputs_to_save(passes: Passes, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    return {_SEQUENCE + name: inputs[name] for name in passes.sequence_inputs}
+
+
+def saved_sequence_inputs(passes: Passes, saved: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: saved[_SEQUENCE + name] for name in passes.sequence_inputs}
 
 
 def _blank_gradients(

@@ -16,7 +16,17 @@ from rnngpu.arrays import Array, Kit
 from rnngpu.backends.base import Layout
 from rnngpu.dispatch import Request, route_for
 from rnngpu.dtypes import wide_dtype
-from rnngpu.engine import NO_INPUTS, THE_INPUT, Gradients, Outputs, Parameters, Route, Wanted
+from rnngpu.engine import (
+    NO_INPUTS,
+    THE_INPUT,
+    Gradients,
+    Outputs,
+    Parameters,
+    Route,
+    Wanted,
+    saved_sequence_inputs,
+    sequence_inputs_to_save,
+)
 from rnngpu.layer import Call
 from rnngpu.timeline import Timeline
 from rnngpu.trace.cell import state_widths
@@ -72,7 +82,7 @@ class ChunkedCall(NamedTuple):
         firsts, directions = range(0, layout.steps, self.chunk), len(parameters)
         shape = (len(firsts), directions, layout.batch, max(sum(self.state_widths), 1))
         saved = {_STARTS: kit.zeros(shape, wide_dtype(self.dtype))}
-        saved |= {f"sequence {name}": inputs[name] for name in passes.sequence_inputs}
+        saved |= sequence_inputs_to_save(passes, inputs)
         saved |= {buffer: inputs[name] for name, buffer in passes.step_inputs.items()}
         saved[INPUT] = kit.dense(x, self.dtype)
         y = kit.empty((layout.rows, directions * passes.forward.buffers["y"].width), self.dtype)
@@ -122,7 +132,7 @@ class ChunkedCall(NamedTuple):
         index: int,
     ) -> Outputs:
         passes = route.passes
-        inputs = {name: saved[f"sequence {name}"] for name in passes.sequence_inputs}
+        inputs = saved_sequence_inputs(passes, saved)
         inputs |= {name: chunk.take(saved[buffer]) for name, buffer in passes.step_inputs.items()}
         call = Call(route, self.kit, chunk.timeline, self.dtype)
         return call.forward(

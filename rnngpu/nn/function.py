@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnngpu.engine import NO_INPUTS, THE_INPUT, Wanted
+from rnngpu.engine import NO_INPUTS, THE_INPUT, Wanted, saved_sequence_inputs
 from rnngpu.nn.derivatives import Slow, Tensors, densified, slow_gradients, with_graph
 from rnngpu.nn.interpreter import interpret
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES
@@ -127,7 +127,7 @@ def _slow_path(ctx: Any, saved: Sequence[Tensor]) -> tuple[Slow, Tensors]:
     buffer_names, x_shape, flag_versions, has_initial = ctx.facts
     buffers, passes = dict(zip(buffer_names, saved, strict=False)), site.call.route.passes
     inputs = {name: buffers[own] for name, own in passes.step_inputs.items()}
-    inputs |= {name: buffers[f"sequence {name}"] for name in passes.sequence_inputs}
+    inputs |= saved_sequence_inputs(passes, buffers)
     end = len(buffers) + len(ctx.needs_input_grad) - 2 - site.states
     originals, versions = ctx.held or (saved[end:], None)
     initial = originals[: site.states] if has_initial else [None] * site.states

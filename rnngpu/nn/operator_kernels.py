@@ -16,7 +16,7 @@ from torch import Tensor
 from rnngpu.backends.numpy import NUMPY
 from rnngpu.dispatch import candidates
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
-from rnngpu.engine import Outputs
+from rnngpu.engine import Outputs, sequence_inputs_to_save
 from rnngpu.layer import request_for
 from rnngpu.nn import arguments
 from rnngpu.nn.function import wanted_gradients
@@ -156,7 +156,7 @@ def _saved(operands: Operands, call: Routed, buffers: Sequence[Tensor]) -> dict[
     for (name, (_, dtype)), buffer in zip(kept.items(), buffers, strict=True):
         saved[name] = kit.dense(buffer, "uint8").flatten(0, 1).view(DTYPES[dtype])
     saved |= {own: kit.dense(inputs[name], call.dtype) for name, own in passes.step_inputs.items()}
-    return saved | {f"sequence {name}": inputs[name] for name in passes.sequence_inputs}
+    return saved | sequence_inputs_to_save(passes, inputs)
 
 
 def _check_incoming(operands: Operands, incoming: Sequence[Tensor | None]) -> None:
