@@ -142,8 +142,8 @@ def clamp(input: Value, min: _Operand | None = None, max: _Operand | None = None
     if min is None and max is None:
         raise TypeError("clamp needs min, max or both")
     if min is not None:
-        input = where(pointwise("lt", "clamp", input, min), min, input)
-    return input if max is None else where(pointwise("lt", "clamp", max, input), max, input)
+        input = _bounded(input, min, pointwise("lt", "clamp", input, min))
+    return input if max is None else _bounded(input, max, pointwise("lt", "clamp", max, input))
 
 
 def where(condition: Value, input: _Operand, other: _Operand) -> Value:
@@ -156,6 +156,14 @@ def lerp(input: _Operand, end: _Operand, weight: _Operand) -> Value:
     if isinstance(weight, Value) and weight.is_boolean:  # exact at both ends
         return selected("lerp", weight, end, input)
     return pointwise("lerp", "lerp", input, end, weight)
+
+
+def _bounded(input: Value, bound: _Operand, is_past: Value) -> Value:
+    """A bound that is NaN gives NaN, though nothing compares as past it."""
+    if isinstance(bound, Value) or bound != bound:
+        _, bound = matched("clamp", input, bound)
+        input = where(bound == bound, input, bound)
+    return where(is_past, bound, input)
 
 
 def _tie(a: Value, b: Value) -> Value:
