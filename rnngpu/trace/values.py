@@ -165,6 +165,7 @@ class Value(Traced):
         # At zero the logarithm would turn the gradient into NaN.
         logarithm = pointwise("log", "**", selected("**", self == 0, 1, self))
         at_zero = selected("**", power < 0, inf, power == 0)
+        at_zero = selected("**", power == power, at_zero, power)  # passes NaN on
         if isinstance(exponent, Value):
             at_zero = selected("**", power == 1, self, at_zero)
         return selected("**", self == 0, at_zero, pointwise("exp", "**", power * logarithm))
