@@ -116,6 +116,18 @@ def test_second_derivatives_of_any_cell_ignore_the_padding(device, cell, step, w
     assert_close(*(derivatives(tensors_in(own), sources) for own in (got, expected)), 1e-9)
 
 
+def test_a_transforms_gradients_ignore_the_padding(device):
+    module, mask = make("GRU", device).double(), holes(STEPS, BATCH).to(device)
+    weights, x = dict(module.named_parameters()), sequence(device).double()
+
+    def loss(weights, padding):
+        padded = x.masked_fill(~mask[..., None], padding)
+        return functional_call(module, weights, padded, {"mask": mask})[0].square().sum()
+
+    expected = torch.autograd.grad(loss(weights, 0), [*weights.values()])
+    assert_close([*torch.func.grad(loss)(weights, torch.nan).values()], expected, 1e-9)
+
+
 def every_form(device):
     """Modules, each with the keywords of its call."""
     flags = {

@@ -10,7 +10,7 @@ from rnngpu.ops import linear, tanh
 from tests.emulator import H100, emulated
 from tests.hardware import CPU_KIT, needs_emulator
 from tests.nn.loop import with_gradients
-from tests.persistent.support import FEATURES, HIDDEN, in_scope
+from tests.persistent.support import FEATURES, HIDDEN, SCOPES, in_scope
 
 pytestmark = needs_emulator
 
@@ -78,3 +78,18 @@ def test_directions_that_take_turns_on_a_grid_leave_each_other_nothing(steps):
     with emulated(H100._replace(multiprocessors=2)) as backend:
         assert run_check(case, "grid", backend, CPU_KIT).failures == ()
     assert sum(launch.spec.cooperative for launch in backend.driver.launches) == 2
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+def test_what_a_cell_computes_past_its_width_reaches_no_product(scope):
+    @rnngpu.cell(gates=1, parameters=lambda H: {"w": (H, H), "scale": (H,)})
+    def dividing(x, state, p):
+        h = tanh(x + linear(state[0] / p.scale, p.w))  # 0 / 0 where there is no unit
+        return h, (h,)
+
+    layer, x = rnngpu.nn.Recurrent(dividing, FEATURES, 21), torch.randn(3, 2, FEATURES)
+    layer.scale_l0.data.fill_(2)
+    expected = with_gradients(layer(x)[0], [*layer.parameters()])
+    with in_scope(scope):
+        got = with_gradients(layer(x)[0], [*layer.parameters()])
+    torch.testing.assert_close(got, expected, rtol=2e-5, atol=2e-5)

@@ -1,0 +1,110 @@
+"""Faults in training by chunks, and in torch's three ways through a layer."""
+
+from tests.faults.fault import Fault
+
+CHUNKS = "nn/test_recompute.py::test_results_and_gradients_stay_as_they_were"
+SECOND = "nn/test_transforms.py::test_second_derivatives_are_stock_torchs"
+ANY_CELL = "nn/test_transforms.py::test_second_derivatives_of_any_cell_ignore_the_padding"
+EVERY_FORM = "nn/test_transforms.py::test_every_form_agrees_with_the_kernels_under_the_same_masks"
+
+FAULTS = (
+    Fault(
+        "only the first chunk's weight gradients are kept",
+        "rnngpu/recompute.py",
+        "total[name] + d if name in total else",
+        "d if name in total else",
+        CHUNKS,
+    ),
+    Fault(
+        "a chunk's second direction overwrites the input's gradient",
+        "rnngpu/recompute.py",
+        "place += values",
+        "place[...] = values",
+        CHUNKS,
+    ),
+    Fault(
+        "no gradient crosses from one chunk to the one before",
+        "rnngpu/recompute.py",
+        "d_parameters, d_part, d_final = call.backward(parameters, kept, d_part, d_final, wanted)",
+        "d_parameters, d_part, d_final = call.backward("
+        "parameters, kept, d_part, [None] * len(d_final), wanted)",
+        CHUNKS,
+    ),
+    Fault(
+        "the reverse direction takes its chunks from the front",
+        "rnngpu/recompute.py",
+        "whole.steps - first - steps if backwards else first",
+        "first",
+        CHUNKS,
+    ),
+    Fault(
+        "a packed chunk takes another token's gradient at a masked step",
+        "rnngpu/recompute.py",
+        "self.kit.zero_rows(matrix[self.rows, columns], self.active)",
+        "matrix[self.rows, columns]",
+        CHUNKS,
+    ),
+    Fault(
+        "padding reaches the input weights' gradient in a chunk of both directions",
+        "rnngpu/recompute.py",
+        "parts = list(map(self.kit.zero_rows, parts, keeps))",
+        "pass",
+        CHUNKS,
+    ),
+    Fault(
+        "a second derivative through the saved rows replaces the first",
+        "rnngpu/nn/function.py",
+        "d_rows if d_x is None else d_x + d_rows",
+        "d_rows",
+        SECOND,
+    ),
+    Fault(
+        "the gradients of a graph-building backward pass have no graph",
+        "rnngpu/nn/function.py",
+        "        if torch.is_grad_enabled():\n            gradients",
+        "        if False:\n            gradients",
+        SECOND,
+    ),
+    Fault(
+        "an initial state's edit goes unseen by a second derivative",
+        "rnngpu/nn/function.py",
+        "(versions and versions != [own._version for own in originals])",
+        "False",
+        "nn/test_transforms.py::test_an_edited_initial_state_spoils_only_a_second_derivative",
+    ),
+    Fault(
+        "the slow path gives both directions the first one's flags",
+        "rnngpu/nn/interpreter.py",
+        "timeline.flags[index][node.ref.name]",
+        "timeline.flags[0][node.ref.name]",
+        EVERY_FORM,
+    ),
+    Fault(
+        "the slow path reads the padding",
+        "rnngpu/nn/interpreter.py",
+        'x = torch.where(timeline.flags[0]["active"].unsqueeze(1), x, 0)',
+        "pass",
+        "nn/test_transforms.py::test_a_transforms_gradients_ignore_the_padding",
+    ),
+    Fault(
+        "the slow path takes an infinite slope at a skipped step",
+        "rnngpu/nn/interpreter.py",
+        "return torch.where(values[self.active], values[node], 1)",
+        "pass",
+        ANY_CELL,
+    ),
+    Fault(
+        "the slow path's variance is about zero",
+        "rnngpu/nn/interpreter.py",
+        "(row - row.mean(1, True)).square()",
+        "row.square()",
+        EVERY_FORM,
+    ),
+    Fault(
+        "the operator's backward pass reads the padding",
+        "rnngpu/nn/operator_kernels.py",
+        'kit.zero_rows(rows, flags["active"]) if "active" in flags else rows',
+        "rows",
+        "nn/test_compile.py::test_one_graph_serves_every_length_and_batch",
+    ),
+)

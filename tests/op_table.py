@@ -1,0 +1,62 @@
+"""Expressions of every pointwise op, each with the points at which torch defines it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from rnngpu import ops
+
+TORCH = SimpleNamespace(
+    **{name: getattr(functional, name, None) or getattr(torch, name) for name in ops.__all__[1:]}
+)
+FINITE = [-1e4, -90.0, -25.0, -1.0, -0.5, 0.0, 1e-6, 0.5, 1.0, 2.0, 20.0, 25.0, 80.0, 1e4]
+ALL = [-np.inf, *FINITE, np.inf]
+POSITIVE = [1e-6, 0.5, 1.0, 2.0, 25.0]
+ACTIVATIONS = [
+    "sigmoid",
+    "tanh",
+    "relu",
+    "softplus",
+    "logsigmoid",
+    "exp",
+    "abs",
+    "log",
+    "sqrt",
+    "rsqrt",
+]
+# Each is run on every pair of its points, with `o` as rnngpu.ops and then as torch.
+POINTWISE = {
+    **{f"o.{name}(a)": ALL for name in ACTIVATIONS},
+    "o.silu(a)": FINITE,
+    "o.softplus(a, beta=2.0, threshold=1.0)": ALL,
+    "o.softplus(a, beta=-0.5)": ALL,
+    "o.maximum(a, b)": ALL,
+    "o.minimum(a, b)": ALL,
+    "o.maximum(a, a)": ALL,
+    "o.clamp(a, -1.0, 2.0)": ALL,
+    "o.clamp(a, min=0.0)": ALL,
+    "o.clamp(a, max=0.5)": ALL,
+    "o.clamp(a, 2.0, -1.0)": ALL,
+    "o.clamp(a, min=b)": ALL,
+    "o.clamp(a, b - 1, b + 1)": FINITE,
+    "o.lerp(a, b, 0.25)": POSITIVE,
+    "o.lerp(a, b, o.sigmoid(a))": POSITIVE,
+    "o.where(a < b, a, 2 * b)": ALL,
+    "o.where((a <= b) & (b != 0), a, 1.0)": ALL,
+    "o.where((a >= b) | ~(a > 0), 3.0, b)": ALL,
+    "o.where(a == b, a, -b)": ALL,
+    "o.where(np.float64(1) == a, a, np.float64(2) * b)": ALL,
+    "(a > 0) * b": FINITE,
+    "a + b - 2 + (1 - a)": FINITE,
+    "a * b": ALL,
+    "a / b": FINITE,
+    "a / 3 + 3 / b": ALL,
+    "abs(a) - (+b)": ALL,
+    **{f"a ** {power}": FINITE for power in (0, 1, 2, 3, 5.0, 0.5, -0.5, 1.5)},
+    **{f"a ** {power}": POSITIVE for power in (-1, -2, 0.3, -1.5)},
+    "a ** b": [0.0, 1.0, 1.5, 2.0],
+    "a ** -b": POSITIVE[1:-1],
+    "2 ** a": FINITE[1:-1],
+}
