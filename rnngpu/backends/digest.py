@@ -7,7 +7,14 @@ from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-_SHARED = ("backends/costs.py", "trace/*.py", "cells.py", "ops.py", "engine.py")
+_SHARED = (
+    "backends/costs.py",
+    "backends/recordings.py",
+    "trace/*.py",
+    "cells.py",
+    "ops.py",
+    "engine.py",
+)
 _OWN = {
     "cuda": ("kernels/cuda/*.cu*", "backends/cuda/**/*.py"),
     "triton": ("kernels/triton/*.py", "backends/triton/*.py"),

@@ -150,7 +150,7 @@ def test_old_graphs_are_let_go():
         for _ in range(launcher.CACHED_GRAPHS + 2):
             assert_right(case, "fused", backend, kit)
     assert len(backend.driver.recordings) == launcher.CACHED_GRAPHS + 2
-    assert launcher._recorded.cache_info().currsize == launcher.CACHED_GRAPHS
+    assert launcher._recorded.graphs.cache_info().currsize == launcher.CACHED_GRAPHS
 
 
 @each_plan

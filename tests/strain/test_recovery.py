@@ -10,7 +10,7 @@ from rnngpu.backends.base import OutOfMemory, PlanError
 from rnngpu.backends.cuda import cublas, libcuda
 from rnngpu.backends.cuda.backend import CudaBackend
 from rnngpu.backends.cuda.cupy_driver import open_driver
-from rnngpu.backends.cuda.stepwise import launcher
+from rnngpu.backends.recordings import RETRIES
 from rnngpu.checks.parity import request_of
 from rnngpu.dispatch import route_for
 from rnngpu.selection import Selection, selected
@@ -144,9 +144,9 @@ def test_a_spoiled_recording_is_tried_again_but_not_for_ever(monkeypatch, error,
             return record(*arguments)
 
         monkeypatch.setattr(backend.driver, "record", spoiled)
-        for _ in range(launcher.RETRIES + 3):
+        for _ in range(RETRIES + 3):
             assert_right(case, "stepwise", backend, kit)
-    assert len(attempts) == (1 + launcher.RETRIES if lasting else 2)
+    assert len(attempts) == (1 + RETRIES if lasting else 2)
     assert bool(backend.driver.replays) != lasting
 
 

@@ -56,7 +56,7 @@ def main():
     for title in ("tiled", "again"):
         print("#", title)
         run_case(CASE, tiled, kit)
-        stepped._recorded.cache_clear()
+        stepped._recorded.graphs.cache_clear()
     print("# errors")
     for name, failing in (("replay_status", tiled), ("launch_status", route)):
         for status in (1, 700):

@@ -29,12 +29,12 @@ class OneScratch:
 @pytest.fixture
 def recorded(monkeypatch):
     """How many launches each new graph has."""
-    stepped._recorded.cache_clear()
+    stepped._recorded.graphs.cache_clear()
     runtime, sizes = backend().runtime, []
     record = runtime.record
     monkeypatch.setattr(runtime, "record", lambda own: sizes.append(len(own)) or record(own))
     yield sizes
-    stepped._recorded.cache_clear()
+    stepped._recorded.graphs.cache_clear()
 
 
 @pytest.mark.parametrize(("kind", "launches"), [("tiled", 4), ("split", 8)])
@@ -65,3 +65,15 @@ def test_a_spoiled_recording_costs_one_warning_and_no_result(recorded, monkeypat
     with pytest.warns(RuntimeWarning, match="step by step") as caught:
         assert run_check(CASE._replace(training=False), "tiled", backend(), KIT).failures == ()
     assert len(caught) == 1
+
+
+def test_a_spoiled_recording_is_tried_again_in_a_later_call(recorded, monkeypatch):
+    def spoil(launches):
+        raise PlanError("the capture was invalidated")
+
+    own, case = OneScratch(), CASE._replace(training=False)
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="step by step"):
+        patch.setattr(backend().runtime, "record", spoil)
+        run_check(case, "tiled", own, KIT)
+    assert run_check(case, "tiled", own, KIT).failures == ()
+    assert recorded == [4]

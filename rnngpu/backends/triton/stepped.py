@@ -7,12 +7,13 @@ else reaches the kernels through the frames, which are published for each replay
 
 from __future__ import annotations
 
-import warnings
 from abc import abstractmethod
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property, partial
 from operator import mul
 
-from rnngpu.backends.base import DeviceError, Job, PlanError
+from rnngpu.backends.base import Job
+from rnngpu.backends.recordings import Recordings
 from rnngpu.backends.triton import costs
 from rnngpu.backends.triton.device import Dtype, KernelSpec
 from rnngpu.backends.triton.phased import STEP_SIGNATURE, PhasedPlan
@@ -20,7 +21,6 @@ from rnngpu.backends.triton.runtime import Graph, Grid, Launch, Runtime
 from rnngpu.backends.triton.shapes import ceil_div
 
 CHUNKS = (64, 16, 4)  # the steps in a graph: even, so that a step knows its operands' buffer
-CACHED_GRAPHS = 128
 
 
 class SteppedPlan(PhasedPlan):
@@ -157,16 +157,8 @@ def _chunks(runtime: Runtime, stream: int, steps: int) -> list[int]:
     return [] if chunks and runtime.is_capturing(stream) else chunks
 
 
-@lru_cache(maxsize=CACHED_GRAPHS)
+@Recordings
 def _recorded(
     plan: SteppedPlan, runtime: Runtime, scratch: int, batch: int, steps: int
-) -> Graph | None:
-    launches = plan.launches(runtime, scratch, batch, range(steps))
-    try:
-        return runtime.record(launches)
-    except (PlanError, DeviceError) as error:
-        # Another thread can spoil a recording, by synchronising the whole device during it.
-        # If the device itself has failed, the next launch says so.
-        message = f"rnngpu will launch `{plan}` step by step, since no graph was recorded: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return None
+) -> Callable[[], Graph]:
+    return partial(runtime.record, plan.launches(runtime, scratch, batch, range(steps)))

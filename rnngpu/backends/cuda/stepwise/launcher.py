@@ -7,21 +7,18 @@ a graph. All else reaches the kernels through a frame that is stored in that mem
 
 from __future__ import annotations
 
-import itertools
-import warnings
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 
-from rnngpu.backends.base import DeviceError, Job, Layout, OutOfMemory, PlanError
+from rnngpu.backends.base import Job, Layout
 from rnngpu.backends.cuda.device import KernelSpec
 from rnngpu.backends.cuda.driver import Command, Driver, Gemm, Graph, Launch
 from rnngpu.backends.cuda.stepwise.frame import Scratch, frame_count, frame_fields
 from rnngpu.backends.cuda.stepwise.stages import Staging
+from rnngpu.backends.recordings import CACHED_GRAPHS, Recordings
 
 CHUNKS = (64, 16, 4)  # the steps in a graph
-CACHED_GRAPHS = 128
-RETRIES = 2  # of a recording that failed, each in a later call
 ROW_GRANULE = 64  # a product gains little from dropping fewer rows
 
 
@@ -59,10 +56,6 @@ class SteppedPlan(Protocol):
     def __hash__(self) -> int: ...
 
 
-class _Spoiled(Exception):
-    """Keeps a failed recording out of the cache, since its cause may pass."""
-
-
 def run_steps(plan: SteppedPlan, driver: Driver, job: Job, opening: Sequence[Phase] = ()) -> None:
     kit, layout, program = job.kit, job.layout, plan.staging.program
     kernel, stream = driver.load(plan.kernels[0]), kit.stream()
@@ -90,10 +83,7 @@ def run_steps(plan: SteppedPlan, driver: Driver, job: Job, opening: Sequence[Pha
     publish = [Phase(len(plan.staging.stages), (1, 1))]
     for chunk in _chunks(driver, stream, layout.steps):
         while step + chunk <= layout.steps:
-            try:
-                graph = _recorded(plan, driver, addresses(step, chunk), chunk)
-            except _Spoiled:
-                break
+            graph = _recorded(plan, driver, addresses(step, chunk), chunk)
             if graph is None:
                 break
             launch(publish, step)
@@ -104,7 +94,7 @@ def run_steps(plan: SteppedPlan, driver: Driver, job: Job, opening: Sequence[Pha
 
 
 def forget_graphs() -> None:
-    _recorded.cache_clear()
+    _recorded.graphs.cache_clear()
 
 
 def _chunks(driver: Driver, stream: int, steps: int) -> list[int]:
@@ -129,8 +119,10 @@ def _phases(plan: SteppedPlan, addresses: Addresses) -> Sequence[Phase]:
     return plan.phases(addresses)
 
 
-@lru_cache(maxsize=CACHED_GRAPHS)
-def _recorded(plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: int) -> Graph | None:
+@Recordings
+def _recorded(
+    plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: int
+) -> Callable[[], Graph]:
     kernel, unused = driver.load(plan.kernels[0]), (0,) * frame_count(plan.staging)
     commands: list[Command] = []
     for step in range(steps):
@@ -139,18 +131,4 @@ def _recorded(plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: in
                 commands.append(products)
             commands.append(Launch(kernel, grid, (stage, step, 1, addresses.scratch, *unused)))
     used, size = plan.scratch(addresses.batch).end, plan.scratch_bytes(addresses.batch)
-    try:
-        return driver.record(commands, addresses.scratch + used, size - used)
-    except (PlanError, DeviceError, OutOfMemory) as error:
-        # Another thread can spoil a recording, by synchronising the whole device during it.
-        # If the device itself has failed, the next launch says so.
-        message = f"rnngpu will launch `{plan}` step by step, since no graph was recorded: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if next(_failures(plan, driver, addresses, steps)) < RETRIES:
-            raise _Spoiled from error
-        return None
-
-
-@lru_cache(maxsize=CACHED_GRAPHS)
-def _failures(plan: SteppedPlan, driver: Driver, addresses: Addresses, steps: int) -> Iterator[int]:
-    return itertools.count()
+    return partial(driver.record, commands, addresses.scratch + used, size - used)
