@@ -39,7 +39,7 @@ def __getattr__(name: str) -> _typing.Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'rnngpu' has no attribute {name!r}")
     module = _importlib.import_module(_LAZY_MODULES[name])
-    return module if name in ("keras", "models", "nn", "onnx") else getattr(module, name)
+    return module if module.__name__ == f"rnngpu.{name}" else getattr(module, name)
 
 
 def __dir__() -> list[str]:

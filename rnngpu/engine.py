@@ -20,10 +20,10 @@ from rnngpu.trace.passes import Passes
 from rnngpu.trace.program import Program
 
 Parameters = Sequence[Mapping[str, Array]]  # one mapping for each direction
-# The gradients that are needed: `THE_INPUT`, a parameter's name, or one direction and a name.
+# The gradients that are needed: `THE_INPUT`, or a direction and a parameter's name.
 Wanted = Collection[str | tuple[int, str]]
 
-THE_INPUT = "the input"  # beside the parameters' names, none of which holds a space
+THE_INPUT = "the input"
 _SEQUENCE = "sequence "  # keeps the user's names apart from the buffers'
 NO_INPUTS: Mapping[str, Array] = MappingProxyType({})
 
@@ -125,12 +125,16 @@ def backward(
     for direction, own in enumerate(d_parameters):
         first = direction * program.sums_width
         for name, columns in passes.vector_gradients.items():
-            if job.sums is not None and (name in wanted or (direction, name) in wanted):
+            if job.sums is not None and (direction, name) in wanted:
                 if totals is None:
                     sums = job.sums if timeline.layout.batch == 1 else job.sums.sum(1)
                     totals = kit.dense(sums, dtype).ravel()
                 own[name] = totals[first + columns.start : first + columns.stop]
     return Gradients(d_parameters, d_x, _final_states(passes, job))
+
+
+def every_gradient(parameters: Parameters) -> Wanted:
+    return {THE_INPUT, *((k, name) for k, own in enumerate(parameters) for name in own)}
 
 
 def sequence_inputs_to_save(passes: Passes, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -149,7 +153,7 @@ def _blank_gradients(
     names = [
         name
         for name in parameters
-        if (name in wanted or (direction, name) in wanted) and name not in passes.vector_gradients
+        if (direction, name) in wanted and name not in passes.vector_gradients
     ]
     for name, pieces in passes.assemblies.items():
         names += [name] * any(piece.name in names for piece in pieces)

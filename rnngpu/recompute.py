@@ -46,8 +46,6 @@ def check_recompute(recompute: Any) -> None:
 
 def prepare(request: Request, kit: Kit, timeline: Timeline, recompute: int) -> Routed:
     """`recompute` is the steps in a chunk, True for the usual number of chunks, or 0 for none."""
-    if not recompute:
-        return Call.prepare(request, kit, timeline)
     steps = timeline.layout.steps
     chunk = -(-steps // USUAL_CHUNKS) if recompute is True else int(recompute)
     if not (request.training and 0 < chunk < steps):

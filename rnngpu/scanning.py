@@ -10,7 +10,7 @@ import numpy as np
 
 from rnngpu.arrays import Array
 from rnngpu.dtypes import wide_dtype
-from rnngpu.engine import THE_INPUT
+from rnngpu.engine import every_gradient
 from rnngpu.recompute import check_recompute, prepare
 from rnngpu.scan_arguments import Arguments, checked_arguments, checked_array, checked_state
 from rnngpu.scan_masks import drawn_masks
@@ -121,7 +121,7 @@ def _run(
             d_final = [None] * len(d_final)
         d_y = None if d_y is None else d_y.reshape(steps * batch, -1)
         d_params, d_x, d_initial = call.backward(
-            [params], saved, d_y, stacked(d_final), {THE_INPUT, *params}
+            [params], saved, d_y, stacked(d_final), every_gradient([params])
         )
         assert d_x is not None
         ordered = {name: d_params[0][name] for name in params}

@@ -81,7 +81,7 @@ def check_route(route: Route, kit: Kit, form: Form, problem: Problem, backward: 
     if backward:
         # Both sides read the same saved values, so that a ReLU near zero falls the same way.
         arrays = parameters, results.saved, draw(*results.y.shape), draw_states(-1)
-        run = partial(engine.backward, wanted={engine.THE_INPUT, *parameters[0]})
+        run = partial(engine.backward, wanted=engine.every_gradient(parameters))
         results = run(route, kit, timeline, *arrays)
     tolerance = _TOLERANCES["tf32" if route.tf32 else dtype]
 

@@ -21,7 +21,7 @@ from rnngpu.checks.cases import Case, small_cases
 from rnngpu.checks.parity import request_of
 from rnngpu.checks.samples import solved
 from rnngpu.dispatch import route_for
-from rnngpu.engine import THE_INPUT
+from rnngpu.engine import every_gradient
 from rnngpu.layer import Call
 from rnngpu.selection import Selection, current_selection, selected
 from rnngpu.timeline import padded_timeline
@@ -95,7 +95,7 @@ def train(case, kit=HOST):
     call = Call.prepare(request_of(case), kit, timeline)
     x, d_y = (own.reshape(timeline.layout.rows, -1) for own in (sample.x, sample.d_y))
     y, _, saved = call.forward(sample.parameters, x, sample.initial)
-    wanted = {THE_INPUT, *sample.parameters[0]}
+    wanted = every_gradient(sample.parameters)
     return call, y, call.backward(sample.parameters, saved, d_y, sample.d_final, wanted)
 
 

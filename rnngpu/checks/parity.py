@@ -187,7 +187,7 @@ def run_passes(
     y, final, saved = engine.forward(route, kit, timeline, parameters, x, initial, masks)
     arrays = {"y": y} | {f"final[{index}]": state for index, state in enumerate(final)}
     if route.backward is not None:
-        wanted = {engine.THE_INPUT, *parameters[0]}
+        wanted = engine.every_gradient(parameters)
         d_parameters, arrays["d_x"], d_initial = engine.backward(
             route, kit, timeline, parameters, saved, d_y, d_final, wanted
         )

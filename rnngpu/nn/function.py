@@ -151,7 +151,7 @@ def _interpreted(
     call, states = site.call, site.states
     _check_flags(call, flag_versions)
     arrays = (
-        _by_direction(site, tensors[states:]),
+        by_direction(site.names, tensors[states:]),
         _as_rows(x),
         _in_three_axes(site, tensors[:states]),
     )
@@ -175,7 +175,7 @@ def _forward(
     call, _, _, state_axes, inputs, _ = site
     shape, has_three_axes = x.shape, len(state_axes) == 2
     y, final, saved = call.forward(
-        _by_direction(site, weights),
+        by_direction(site.names, weights),
         x.flatten(0, 1) if len(shape) == 3 else _as_rows(x),
         initial if has_three_axes else _in_three_axes(site, initial),
         inputs,
@@ -207,7 +207,9 @@ def _backward(
     wanted = wanted_gradients(names, needed[1], needed_weights)
     d_y, *d_final = incoming
     d_weights, d_x, d_initial = call.backward(
-        _by_direction(site, saved[len(buffer_names) : len(buffer_names) + len(needed_weights)]),
+        by_direction(
+            site.names, saved[len(buffer_names) : len(buffer_names) + len(needed_weights)]
+        ),
         # A saved-tensor hook may hand the same values back in another order, or misaligned.
         {
             name: call.kit.dense(buffer, DTYPE_NAMES[buffer.dtype])
@@ -248,8 +250,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if rank == 2 else tensor.flatten(0, 1) if rank == 3 else tensor[None]
 
 
-def _by_direction(site: Site, weights: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-    names = site.names
+def by_direction(names: Sequence[str], weights: Sequence[Tensor]) -> list[dict[str, Tensor]]:
     if len(weights) == len(names):
         return [dict(zip(names, weights))]  # noqa: B905 (a keyword doubles zip's cost)
     starts = range(0, len(weights), len(names))

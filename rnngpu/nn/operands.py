@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rnngpu.backends.base import Layout
 from rnngpu.dtypes import ITEM_BYTES, wide_dtype
+from rnngpu.nn.function import by_direction
 from rnngpu.nn.interpreter import interpret
 from rnngpu.nn.kit import DTYPE_NAMES, DTYPES
 from rnngpu.nn.naming import Settings, settings_of
@@ -67,9 +68,7 @@ class Operands(NamedTuple):
 
     @property
     def parameters(self) -> list[dict[str, Tensor]]:
-        names = self.settings.weight_names
-        starts = range(0, len(self.weights), len(names))
-        return [dict(zip(names, self.weights[start:], strict=False)) for start in starts]
+        return by_direction(self.settings.weight_names, self.weights)
 
     def named_inputs(self) -> dict[str, Tensor]:
         """As the engine takes them."""

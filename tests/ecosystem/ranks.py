@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import rnngpu
-from tests.ecosystem.subjects import DEEP, subject, weighted_sum
-from tests.nn.support import BATCH, DEVICES, FEATURES, STEPS, fp32_precision
+from tests.ecosystem.subjects import subject, weighted_sum
+from tests.nn.support import BATCH, DEEP, DEVICES, FEATURES, STEPS, fp32_precision
 
 RANKS, UPDATES = 2, 2
 WAYS = [

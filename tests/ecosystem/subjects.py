@@ -10,7 +10,6 @@ from examples.gallery import minimal_gated_unit
 from tests.nn.loop import built_in_step, run_loop
 from tests.nn.support import FEATURES, HIDDEN
 
-DEEP = {"num_layers": 2, "bidirectional": True}
 BUILT_IN = {
     "lstm": ("LSTM", {}),
     "lstm_options": ("LSTM", {"peephole": True, "layer_norm": True, "proj_size": 4}),

@@ -8,10 +8,11 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.ecosystem.subjects import DEEP, SUBJECTS, gradients_of, looped, subject, weighted_sum
+from tests.ecosystem.subjects import SUBJECTS, gradients_of, looped, subject, weighted_sum
 from tests.nn.loop import holes
 from tests.nn.support import (
     BATCH,
+    DEEP,
     FEATURES,
     STEPS,
     assert_close,

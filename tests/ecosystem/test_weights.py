@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from tests.ecosystem.subjects import DEEP, SUBJECTS, looped, matrices_of, subject
-from tests.nn.support import assert_close, results, sequence
+from tests.ecosystem.subjects import SUBJECTS, looped, matrices_of, subject
+from tests.nn.support import DEEP, assert_close, results, sequence
 from tests.nn.test_host_work import training_work
 
 EXACT = 1e-9  # both sides are in float64

@@ -12,6 +12,7 @@ from rnngpu.backends.base import Unsupported
 from rnngpu.selection import Selection, selected
 
 GPU = torch.cuda.is_available()
+DEEP = {"num_layers": 2, "bidirectional": True}
 DEVICES = ["cpu", "cuda"] if GPU else ["cpu"]
 needs_gpu = pytest.mark.skipif(not GPU, reason="torch sees no GPU")
 

@@ -19,6 +19,7 @@ from tests.nn.loop import (
 )
 from tests.nn.support import (
     BATCH,
+    DEEP,
     FEATURES,
     HIDDEN,
     LAYERS,
@@ -33,7 +34,6 @@ from tests.nn.support import (
 RATES = {"recurrent_dropout": 0.3, "zoneout": 0.4}
 SHARED = {"layer_norm": True, **RATES}
 EVERYTHING = {"peephole": True, **SHARED}
-DEEP = {"num_layers": 2, "bidirectional": True}
 BASES = [
     ("RNN", {}, SHARED),
     ("GRU", {}, SHARED),

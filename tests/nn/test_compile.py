@@ -25,6 +25,7 @@ from tests.nn.loop import with_gradients
 from tests.nn.support import (
     BATCH,
     CELLS,
+    DEEP,
     FEATURES,
     HIDDEN,
     STEPS,
@@ -43,7 +44,6 @@ from tests.nn.test_recurrent import decaying, stateless, uneven
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-DEEP = {"num_layers": 2, "bidirectional": True}
 RANDOM = {"recurrent_dropout": 0.3, "zoneout": 0.4, "dropout": 0.2}
 
 

@@ -15,9 +15,17 @@ import rnngpu
 from rnngpu import ops
 from rnngpu.nn import Recurrent
 from tests.nn.loop import assert_follows_loop, holes, scrambled, with_gradients
-from tests.nn.support import BATCH, FEATURES, HIDDEN, STEPS, assert_close, idle, make, sequence
-
-DEEP = {"num_layers": 2, "bidirectional": True}
+from tests.nn.support import (
+    BATCH,
+    DEEP,
+    FEATURES,
+    HIDDEN,
+    STEPS,
+    assert_close,
+    idle,
+    make,
+    sequence,
+)
 
 
 @rnngpu.cell(

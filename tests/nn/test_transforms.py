@@ -20,6 +20,7 @@ from tests.nn.loop import holes, run_loop, scrambled, with_gradients
 from tests.nn.support import (
     BATCH,
     CELLS,
+    DEEP,
     FEATURES,
     HIDDEN,
     LAYERS,
@@ -38,7 +39,6 @@ from tests.nn.test_recurrent import decaying
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-DEEP = {"num_layers": 2, "bidirectional": True}
 OPTIONS = {"layer_norm": True, "recurrent_dropout": 0.3, "zoneout": 0.4, "dropout": 0.2, **DEEP}
 
 

@@ -24,7 +24,7 @@ KERNELS = ["cuda", pytest.param("triton", marks=needs_triton)]
 def on(way, accept=None):
     """Without the first-use check, so that it is the test that judges."""
     if way == "cuda":
-        with cuda(0) as (backend, *_), selected(Selection("cuda", backend, accept, False)):
+        with cuda() as (backend, _), selected(Selection("cuda", backend, accept, False)):
             yield
     else:
         with selected(Selection("triton" if way == "triton" else "numpy", check=False)):
@@ -44,15 +44,15 @@ def expected_values(texts, operands):
         yield result.masked_fill((a.isnan() | b.isnan()) & hides_nan, torch.nan)
 
 
-def as_one_step(texts, dtype=torch.float32):
+def as_one_step(texts):
     """Operands enter as states and results leave as states, so no product meets an infinity."""
 
     @rnngpu.cell(gates=1, states=2 * len(texts))
     def cell(x, state, p):
         return x, (*evaluated(texts, ops, state), *[x] * len(texts))
 
-    layer = rnngpu.nn.Recurrent(cell, 1, SHAPE[2], device=DEVICE, dtype=dtype)
-    x = torch.zeros(1, SHAPE[1], 1, device=DEVICE, dtype=dtype)
+    layer = rnngpu.nn.Recurrent(cell, 1, SHAPE[2], device=DEVICE)
+    x = torch.zeros(1, SHAPE[1], 1, device=DEVICE)
 
     def run(*operands):
         _, final = layer(x, tuple(own.to(DEVICE) for own in operands))
