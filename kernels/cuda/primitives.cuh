@@ -150,7 +150,8 @@ DEFINE_MMA(mma_bfloat, "m16n8k16.row.col.f32.bf16.bf16.f32")
 DEFINE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")  // ignores each word's low 13 bits
 
 // ---- Between blocks, through L2. A 128-bit relaxed access is indivisible: libcu++ builds its
-// 16-byte atomic loads and stores from the same instructions.
+// 16-byte atomic loads and stores from the same instructions. But ptxas narrows a load to the words
+// that are used, and splits it if they are only 0 and 2, or 0 and 3. So use them with no gap.
 
 DEVICE void store_relaxed(Packet* address, const Packet& packet) {
     asm volatile(

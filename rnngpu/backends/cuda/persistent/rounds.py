@@ -39,7 +39,8 @@ def rounds_of(program: Program) -> tuple[Round, ...]:
 
 
 def _statistics(by_slices: dict[tuple[Node, ...], list[Node]]) -> tuple[Statistic, ...]:
-    """Pairs of words come first, so that none straddles two packets."""
+    """Pairs of words come first, so that none straddles two packets. There is no gap between
+    words, at which ptxas would split a grid's load and part a value from its tag."""
     statistics, word = [], 0
     for spread in (True, False):
         for slices, nodes in by_slices.items():
